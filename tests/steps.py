@@ -2,6 +2,8 @@
 
 import random
 
+import torch
+
 from tidehorn.decoding.layout import Layout
 from tidehorn.decoding.scheduler import Row, Step
 from tidehorn.decoding.sequence import Sampling, Sequence
@@ -26,3 +28,13 @@ def make_batch(device, spans, page_size=16, padding=0):
     layout = Layout(Device(device), step.tokens + padding, ENTRIES, sum(counts), page_size)
     layout.write(step)
     return layout.batch(step.tokens + padding, bool(step.chunks)), step.tokens, sum(counts) + 1
+
+
+def fresh_states(mixer, entries, device, *inputs):
+    """A mixer's state and its extras, full of what an earlier request might have left."""
+    entry = mixer.state(16, *inputs).entry
+    specs = {"": entry} | mixer.extras(entry, *inputs)
+    states = {name: spec.empty(entries, device=device) for name, spec in specs.items()}
+    for state in states.values():
+        state.view(torch.uint8).fill_(255)  # NaN, in every type that has one
+    return states.pop(""), states

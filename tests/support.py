@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 CUDA = torch.cuda.is_available()
 CLIP = ROOT / "build_tools/tidehorn_build/demo.flac"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float8_e4m3fn: 1e-2}
 
 
 def checkpoint(hub_id):

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from tests.steps import ENTRIES, make_batch
-from tests.support import assert_close
+from benchmarks.parity import relative_error
+from tests.steps import ENTRIES, fresh_states, make_batch
+from tests.support import TOLERANCE, assert_close
 from tidehorn.mixers.attention import CrossAttention, KeepSource, SelfAttention, WindowAttention
 
 SPANS = {
@@ -52,6 +55,35 @@ def test_cross_attention(kernel_device, kernel_dtype, spans):
     mixer = CrossAttention("layer", 2, frames)
     expected = mixer.plain(batch, cache.float(), queries.float())
     assert_close(mixer.tuned(batch, cache, queries)[:tokens], expected[:tokens], kernel_dtype)
+
+
+@pytest.mark.parametrize("kind, loss", [("int8", 0.015), ("fp8", 0.06)])
+def test_8_bit_caches(kernel_device, kernel_dtype, kind, loss):
+    if kernel_dtype == torch.float32:
+        pytest.skip("on a GPU the formats go with 16 bits")
+    batch, tokens, pages = make_batch(kernel_device, [(0, 70), (0, 1), (0, 3)])
+    later, _, _ = make_batch(kernel_device, [(69, 1), (0, 1), (2, 1)])
+    with torch.device(kernel_device):
+        qkv, kv = (torch.randn(shape).to(kernel_dtype) for shape in [(tokens, 8 * 64), (ENTRIES, 100, 4 * 64)])
+        angles, sources = torch.randn(70, 32), torch.randperm(ENTRIES).int()
+    qkv[:, 6 * 64 :] *= 0.01
+    rotary = torch.stack([angles.cos(), angles.sin()], 1)
+    own, keep, cross = SelfAttention("a", 4, 2), KeepSource("b", 2), CrossAttention("b", 2, 100)
+
+    def outputs(form, cache):
+        paged, encoded = (
+            fresh_states(replace(mixer, cache=cache), count, kernel_device, *inputs)
+            for mixer, count, *inputs in ((own, pages, qkv, rotary), (keep, ENTRIES, kv, sources))
+        )
+        getattr(keep, form)(None, encoded[0], kv, sources, **encoded[1])
+        for step in batch, later:
+            given = qkv[: len(step.cells)]
+            yield getattr(own, form)(step, paged[0], given, rotary, **paged[1])
+            yield getattr(cross, form)(step, encoded[0], given[:, :128].contiguous(), **encoded[1])
+
+    for tuned, plain, exact in zip(outputs("tuned", kind), outputs("plain", kind), outputs("plain", "")):
+        assert relative_error(tuned, plain) < loss / 3 + TOLERANCE[kernel_dtype]
+        assert relative_error(plain, exact) < loss + TOLERANCE[kernel_dtype]
 
 
 @pytest.mark.gpu

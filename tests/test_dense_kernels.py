@@ -5,25 +5,66 @@ import torch
 
 from tests.support import assert_close
 from tidehorn.operators import Activation, Linear, Norm
+from tidehorn.quantised import FP8, Fp8Linear, Int4Linear, Int8Linear, encode_rows
 
 
 def randoms(device, dtype, *shapes):
     return [torch.randn(shape, device=device).to(dtype) for shape in shapes]
 
 
+FORMATS = {"int8": Int8Linear(), "int4": Int4Linear(), "fp8": Fp8Linear()}
+
+
+def weights(name, dtype, weight, bias):
+    """The operator, and its inputs after x."""
+    if not name:
+        return Linear(), (weight, bias)
+    if dtype == torch.float32:
+        pytest.skip("on a GPU the formats go with 16 bits")
+    codes, scales = FORMATS[name].encode(weight, dtype)
+    return FORMATS[name], (codes, bias, scales)
+
+
+@pytest.mark.parametrize("name", ["", *FORMATS])
 @pytest.mark.parametrize("rms, kind, extras", [(True, "swiglu", True), (False, "gelu", True), (None, None, False)])
-def test_vector_product(kernel_device, kernel_dtype, rms, kind, extras):
-    from tidehorn.executors.dense_kernels import vector_product
+def test_vector_product(kernel_device, kernel_dtype, rms, kind, extras, name):
+    from tidehorn.executors.vector_kernel import vector_product
 
     outputs = 2 * (2051 if kernel_device == "cuda" else 9)
-    x, gain, shift, weight, bias = randoms(kernel_device, kernel_dtype, (1, 1300), 1300, 1300, (outputs, 1300), outputs)
+    x, gain, shift, weight, bias = randoms(kernel_device, kernel_dtype, (1, 1344), 1344, 1344, (outputs, 1344), outputs)
     norm, activation = None if rms is None else Norm(rms, 1e-5), kind and Activation(kind)
     gain, shift, bias = gain if norm else None, shift if rms is False else None, bias if extras else None
-    expected = Linear().plain(norm.plain(x, gain.float(), shift) if norm else x.float(), weight / 32, bias)
+    linear, given = weights(name, kernel_dtype, weight / 32, bias)
+    expected = linear.plain(norm.plain(x, gain.float(), shift) if norm else x.float(), *given)
     expected = activation.plain(expected) if activation else expected
     residual = torch.randn_like(expected) if extras else None
-    result = vector_product(norm, activation, x, gain, shift, weight / 32, bias, residual)
-    assert_close(result, expected + residual if extras else expected, kernel_dtype)
+    result = vector_product(norm, activation, x, gain, shift, residual, *given)
+    assert_close(result, expected + residual if extras else expected, FP8 if name == "fp8" else kernel_dtype)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("tokens", [(3,), (40,), (2, 70)])
+def test_quantised_products(kernel_device, kernel_dtype, name, tokens):
+    if (name, kernel_device) == ("fp8", "cpu"):
+        pytest.skip("this product is cuBLAS's")
+    x, weight, bias = randoms(kernel_device, kernel_dtype, (*tokens, 704), (80, 704), 80)
+    linear, given = weights(name, kernel_dtype, weight / 32, None if tokens == (40,) else bias)
+    assert_close(linear.tuned(x, *given), linear.plain(x, *given), FP8 if name == "fp8" else kernel_dtype)
+
+
+def test_norms_and_activations_can_hand_over_fp8(kernel_device):
+    from tidehorn.executors.dense_kernels import activate, add_norm
+
+    x, gain = randoms(kernel_device, torch.half, (3, 2, 2400), 2400)
+    x[0, 0], norm, swiglu = 0, Norm(True, 1e-5), Activation("swiglu")
+    for rows, values in (
+        (add_norm(norm, x, None, gain, None, fp8=True)[0], norm.plain(x, gain.float(), None)),
+        (activate(swiglu, x, fp8=True), swiglu.plain(x.float())),
+        (activate(None, x, fp8=True), x),
+    ):
+        codes, scales = encode_rows(values, FP8)
+        assert_close(rows.scales, scales.view(-1, 1), torch.float32)
+        assert_close(rows.codes, codes, FP8)
 
 
 @pytest.mark.parametrize("norm", [Norm(False, 1e-5), Norm(True, 1e-6), Norm(True, 1e-5, groups=4)])

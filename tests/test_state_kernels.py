@@ -1,10 +1,12 @@
 """The convolution and the scans against their plain forms. transformers checks the plain forms."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from tests.steps import ENTRIES, make_batch
-from tests.support import assert_close
+from tests.steps import ENTRIES, fresh_states, make_batch
+from tests.support import TOLERANCE, assert_close
 from tidehorn.mixers.convolution import CausalConv
 from tidehorn.mixers.scan import ChunkedScan, SelectiveScan
 
@@ -79,13 +81,24 @@ def test_selective_scan(kernel_device, kernel_dtype, spans):
     compare(SelectiveScan("s"), kernel_device, kernel_dtype, own, (size, channels), torch.float32, inputs)
 
 
-@pytest.mark.parametrize("spans", SPANS)
-@pytest.mark.parametrize("heads, dim, size, groups, limits", [(2, 64, 128, 1, (0, 1e30)), (4, 24, 12, 2, (0.02, 0.1))])
-def test_chunked_scan(kernel_device, kernel_dtype, spans, heads, dim, size, groups, limits):
-    def inputs(tokens):
-        width = heads * dim + 2 * groups * size
-        convolved, projected = (torch.randn(tokens, n).to(kernel_dtype) for n in (width, heads * dim + width + heads))
-        return convolved, -torch.rand(heads), torch.randn(heads), torch.randn(heads) - 3, projected
-
-    mixer = ChunkedScan("s", dim, size, groups, *limits)
-    compare(mixer, kernel_device, kernel_dtype, SPANS[spans], (heads, dim, size), torch.float32, inputs)
+@pytest.mark.parametrize(
+    "heads, dim, size, groups, limits, deferred, state_dtype",
+    [(2, 64, 128, 1, (0, 1e30), 4, "float16"), (4, 24, 12, 2, (0.02, 0.1), 4, "float32"), (1, 16, 16, 1, (0, 9), 1, "float32")],
+)
+def test_chunked_scan(kernel_device, kernel_dtype, heads, dim, size, groups, limits, deferred, state_dtype):
+    """Singles wait and are folded in, by each other and by chunks, and start from the gaps that chunks leave."""
+    mixer = ChunkedScan("s", dim, size, groups, *limits, deferred, state_dtype=state_dtype)
+    oracle = replace(mixer, state_dtype="float32")
+    width, positions, states = heads * dim + 2 * groups * size, [0, 0], {}
+    a, d, dt_bias = (each.to(kernel_device) for each in (-torch.rand(heads), torch.randn(heads), torch.randn(heads) - 2))
+    for lengths in zip([1, 1, 1, 1, 1, 1, 67, 1, 1], [130, 1, 1, 1, 3, 1, 2, 1, 2]):
+        batch, tokens, _ = make_batch(kernel_device, list(zip(positions, lengths)), page_size=999, padding=1)
+        convolved, projected = (
+            torch.randn(tokens + 1, n, device=kernel_device).to(kernel_dtype) for n in (width, heads * dim + width + heads)
+        )
+        results = []
+        for form in mixer.tuned, oracle.plain:
+            state, extras = states.setdefault(form, fresh_states(form.__self__, ENTRIES, kernel_device, convolved, a))
+            results.append(form(batch, state, convolved, a, d, dt_bias, projected, **extras)[:tokens])
+        assert_close(*results, max(kernel_dtype, getattr(torch, state_dtype), key=TOLERANCE.get))
+        positions = [position + length for position, length in zip(positions, lengths)]

@@ -42,6 +42,10 @@ class Device:
             self._pool = torch.cuda.graph_pool_handle()
             self._capturing = torch.cuda.Stream()
 
+    def require_fp8(self) -> None:
+        if self.cuda and torch.cuda.get_device_capability() < (8, 9):
+            raise TidehornError(f"{torch.cuda.get_device_name()} has no FP8. Build the model with int8 in its place.")
+
     def enter(self) -> None:
         """Makes this the current device of the calling thread."""
         if self.cuda:

@@ -15,6 +15,14 @@ DtypeName = Literal["float32", "float16", "bfloat16"]
 ExecutorName = Literal["tensorrt", "onnxruntime", "torch"]
 
 
+class Formats(BaseModel):
+    """The lossy options that a model was built with."""
+
+    quantize: Literal["int8", "int4", "fp8"] | None = None
+    kv_cache: Literal["int8", "fp8"] | None = None
+    state_dtype: DtypeName | None = None
+
+
 class Limits(BaseModel):
     max_batch_size: int
     max_input_length: int
@@ -51,6 +59,7 @@ class Manifest(BaseModel):
     family: str
     device: DeviceName
     dtype: DtypeName
+    formats: Formats = Formats()
     vocab_size: int
     limits: Limits
     streaming: bool

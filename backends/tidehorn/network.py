@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from tidehorn.device import Device
@@ -35,6 +36,8 @@ class Network:
         self.folder, self.device = folder, device
         self.manifest = Manifest.read(folder)
         self.program = Program.read(folder)
+        if "fp8" in (self.manifest.formats.quantize, self.manifest.formats.kv_cache):
+            device.require_fp8()
         self._executors = self._open_executors()
         # Triton loads models at once, and two that both saw the same free memory would both claim it.
         with locked(folder.parents[1]):
@@ -74,10 +77,14 @@ class Network:
         }
         self.states = {name: layer for state, alike in names.items() for name, layer in zip(alike, self._stacks[state])}
 
+    def extras(self, mixer: str) -> dict[str, Tensor]:
+        """The tensors that a mixer keeps beside its state."""
+        return {name.partition(":")[2]: state for name, state in self.states.items() if name.startswith(f"{mixer}:")}
+
     def copy_entries(self, pool: str, sources: Tensor, targets: Tensor) -> None:
         for state, stack in self._stacks.items():
             if state.pool == pool:
-                stack[:, targets] = stack[:, sources]
+                stack.view(torch.uint8)[:, targets] = stack.view(torch.uint8)[:, sources]
 
     def _link_block(self, call: BlockCall) -> Callable[..., Sequence[Tensor]]:
         weights = [self.weights[name] for name in call.weights]
@@ -90,8 +97,8 @@ class Network:
         mixer = Operator.of(call)
         form = mixer.tuned if self.device.tuned else mixer.plain
         if isinstance(mixer, Stateful):
-            state = self.states[mixer.name]
-            return lambda batch, *inputs: [form(batch, state, *inputs)]
+            state, extras = self.states[mixer.name], self.extras(mixer.name)
+            return lambda batch, *inputs: [form(batch, state, *inputs, **extras)]
         return lambda batch, *inputs: [form(*inputs)]
 
     def _link(self, traced: Pass) -> list[Stage]:

@@ -44,6 +44,10 @@ class Operator:
         raise NotImplementedError
 
     def tuned(self, *inputs: Any, **named: Any) -> Tensor:
+        return self.plain(*inputs, **named)
+
+    def exported(self, *inputs: Any, **named: Any) -> Tensor:
+        """The form that is written as ONNX."""
         return self.plain(*inputs)
 
 

@@ -25,8 +25,10 @@ class Spec(BaseModel, frozen=True):
         return torch.empty((*leading, *self.shape), dtype=getattr(torch, self.dtype), device=device)
 
     def random(self, *leading: int, device: torch.device | str) -> torch.Tensor:
-        """Small numbers, or zeros if they are indices."""
+        """Small numbers or codes, or zeros if they are indices."""
         tensor = self.empty(*leading, device=device)
+        if tensor.itemsize == 1:
+            return tensor.copy_(torch.randint_like(tensor, -3, 4, dtype=torch.int8))
         return tensor.normal_(std=0.05) if tensor.is_floating_point() else tensor.zero_()
 
 

@@ -1,5 +1,6 @@
 """Turns a checkpoint into the four Triton models that serve it."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,13 +9,13 @@ from rich.progress import Progress
 
 from tidehorn.driver import has_gpu
 from tidehorn.executors import onnx_path, plans
-from tidehorn.manifest import Manifest, engine_folder
+from tidehorn.manifest import Formats, Manifest, engine_folder
 from tidehorn.memory import plan_capacity
 from tidehorn.models import recognise
 from tidehorn.models.layers import Layers
 from tidehorn.models.whisper import Whisper
 from tidehorn.program import buckets
-from tidehorn_build import defaults, export, staging, triton_config, tuning, vocabularies
+from tidehorn_build import defaults, export, quantisation, staging, triton_config, tuning, vocabularies
 from tidehorn_build.checkpoint import Checkpoint, locate
 from tidehorn_build.openai_checkpoint import OpenAICheckpoint
 from tidehorn_build.recipe import Recipe, check_name
@@ -36,7 +37,9 @@ def build(recipe: Recipe, name: str, repository: Path, listed: bool = False) -> 
     tokenizer = vocabularies.locate_tokenizer(recipe.tokenizer, base, checkpoint, family)
     limits = defaults.choose_limits(recipe, family, device)
     layers = Layers(checkpoint, getattr(torch, dtype), limits.max_sequence_length)
-    program = trace(family, layers, limits.page_size)
+    formats = Formats.model_validate(recipe.model_dump())
+    program = trace(family, layers, limits.page_size, [partial(quantisation.quantise, formats, device, layers)])
+    quantisation.check_applied(formats, program)
     if limits.memory_budget:  # one that is too small is refused now rather than at start-up
         weight_bytes = sum(weight.meta.nbytes for weight in layers.weights.values())
         plan_capacity(program.states, limits, weight_bytes, limits.memory_budget)
@@ -50,6 +53,7 @@ def build(recipe: Recipe, name: str, repository: Path, listed: bool = False) -> 
             family=type(family).__name__,
             device=device,
             dtype=dtype,
+            formats=formats,
             vocab_size=family.vocab_size,
             limits=limits,
             executors={block: dict.fromkeys(sizes[block], executor) for block in program.blocks},

@@ -29,6 +29,10 @@ def _limit(text: str) -> Any:
     return Option(help=text, rich_help_panel="Limits (the defaults suit the model and the device)")
 
 
+def _lossy(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Formats (faster and smaller, at some cost in accuracy)")
+
+
 def _port(name: str) -> Any:
     return Option(help=f"For {name}; 0 takes any free port.", min=0, max=65535)
 
@@ -45,6 +49,9 @@ def build(
     device: Annotated[str | None, Option(help="auto, cpu or cuda.")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32, float16 or bfloat16.")] = None,
     executor: Annotated[str | None, Option(help="auto, tensorrt, onnxruntime or torch.")] = None,
+    quantize: Annotated[str | None, _lossy("int8 or int4 weights, or fp8 weights and activations.")] = None,
+    kv_cache: Annotated[str | None, _lossy("int8 or fp8 keys and values.")] = None,
+    state_dtype: Annotated[str | None, _lossy("float16 or bfloat16 for Mamba's state.")] = None,
     streaming: Annotated[
         bool | None, Option(help="Answer in pieces, which unary calls cannot take. The default for text models.")
     ] = None,

@@ -36,6 +36,8 @@ def choose_target(recipe: Recipe) -> tuple[DeviceName, ExecutorName]:
 
 
 def choose_dtype(recipe: Recipe, device: DeviceName, config: dict[str, Any]) -> DtypeName:
+    if (recipe.dtype, device) == ("float32", "cuda") and (recipe.quantize or recipe.kv_cache):
+        raise TidehornError("On a GPU, quantize and kv_cache need a dtype of float16 or bfloat16")
     if recipe.dtype != "auto":
         return recipe.dtype
     if device == "cpu":

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from tidehorn.errors import TidehornError
-from tidehorn.executors.eager import Eager
+from tidehorn.executors.eager import Eager, Instruction
 from tidehorn.models.layers import Weight
+from tidehorn.operators import Operator
 from tidehorn.program import Block
+from tidehorn.quantised import declare_int4
 
 SHARD_BYTES = 256 << 20  # a build holds about this much of the weights at a time
 
@@ -31,7 +33,7 @@ def write_weights(weights: Iterable[tuple[str, Weight]], folder: Path) -> list[s
         if shard and weight.meta.nbytes + sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             flush()
         shard[name] = weight.make().to(weight.meta.dtype).contiguous()
-        if not all(bound.isfinite() for bound in shard[name].aminmax()):
+        if shard[name].itemsize > 1 and not all(bound.isfinite() for bound in shard[name].aminmax()):
             raise TidehornError(f"Weight {name} is not finite in {weight.meta.dtype}. Try a wider --dtype.")
     flush()
     return files
@@ -41,20 +43,22 @@ def write_onnx(block: Block, path: Path) -> None:
     """The graph's inputs are the block's inputs, then its weights."""
     inputs = [spec.empty(2, device="cpu") for spec in block.inputs.values()]
     weights = [spec.empty(device="cpu") for spec in block.weights.values()]
+    calls = [Instruction(Operator.of(call).exported, call.inputs, [call.output]) for call in block.calls]
     size = torch.export.Dim("size")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         exported = torch.onnx.export(
-            Eager(block).eval(),
+            Eager(block, calls).eval(),
             (*inputs, *weights),
             input_names=[*block.inputs, *block.weights],
             output_names=list(block.outputs),
             dynamic_shapes=((*[{0: size}] * len(inputs), *[None] * len(weights)),),
-            opset_version=20,
+            opset_version=21,
             dynamo=True,
             verbose=False,
         )
     assert exported
+    declare_int4(exported.model.graph)
     for node in exported.model.graph:
         node.metadata_props.clear()  # stack traces, with the paths of the machine that built it
     path.parent.mkdir(exist_ok=True)

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ByteSize, Field, StrictBool, ValidationError
 
 from tidehorn.errors import TidehornError, explain
-from tidehorn.manifest import DeviceName, DtypeName, ExecutorName
+from tidehorn.manifest import DeviceName, DtypeName, ExecutorName, Formats
 
 Count = Annotated[int, Field(gt=0, strict=True)]
 
 
-class Recipe(BaseModel, extra="forbid"):
+class Recipe(Formats, extra="forbid"):
     """A limit that is left out gets a default that suits the model and the device."""
 
     model: str = Field(min_length=1)

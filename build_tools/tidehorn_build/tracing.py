@@ -12,15 +12,21 @@ from tidehorn.mixers.base import Mixer, Stateful
 from tidehorn.models.family import Family
 from tidehorn.models.layers import Layers
 from tidehorn.operators import RECORDS, Record
-from tidehorn.program import Block, BlockCall, Call, Pass, Program, Spec
+from tidehorn.program import Block, BlockCall, Call, Pass, Program, Spec, State
+
+Rewrite = Callable[[str, list[Record]], None]  # may change a pass's records before they are cut
 
 
-def trace(family: Family, layers: Layers, page_size: int) -> Program:
+def trace(family: Family, layers: Layers, page_size: int, rewrites: list[Rewrite]) -> Program:
+    """Leaves in `layers` only the weights that the program reads."""
     program = Program(passes={}, blocks={}, states={})
     for name, (forward, specs) in family.passes().items():
-        hidden = _Tracer(program, layers, page_size, name).trace(partial(forward, layers), specs)
-    _Tracer(program, layers, page_size, "head").trace(partial(family.head, layers), [hidden])
+        hidden = _Tracer(program, layers, page_size, name).trace(partial(forward, layers), specs, rewrites)
+    _Tracer(program, layers, page_size, "head").trace(partial(family.head, layers), [hidden], rewrites)
     layers.check_all_claimed(family.spare_weights)
+    stages = [stage for traced in program.passes.values() for stage in traced.stages]
+    read = {name for stage in stages for name in (stage.weights if isinstance(stage, BlockCall) else stage.inputs)}
+    layers.weights = {name: weight for name, weight in layers.weights.items() if name in read}
     return program
 
 
@@ -44,11 +50,13 @@ class _Tracer:
     def __init__(self, program: Program, layers: Layers, page_size: int, name: str) -> None:
         self.program, self.layers, self.page_size, self.name = program, layers, page_size, name
 
-    def trace(self, forward: Callable[..., Tensor], specs: list[Spec]) -> Spec:
+    def trace(self, forward: Callable[..., Tensor], specs: list[Spec], rewrites: list[Rewrite]) -> Spec:
         records: list[Record] = []
         RECORDS.set(records)
         inputs = [spec.empty(2, device="meta") for spec in specs]
         output = forward(*inputs)
+        for rewrite in rewrites:
+            rewrite(self.name, records)
 
         self.weights = {weight.meta: name for name, weight in self.layers.weights.items()}
         values = [*inputs, *(made for _, _, made in records)]
@@ -69,7 +77,9 @@ class _Tracer:
     def _mixer(self, record: Record) -> Call:
         mixer, inputs, _ = record
         if isinstance(mixer, Stateful):
-            self.program.states[mixer.name] = mixer.state(self.page_size, *inputs)
+            state = self.program.states[mixer.name] = mixer.state(self.page_size, *inputs)
+            for key, entry in mixer.extras(state.entry, *inputs).items():
+                self.program.states[f"{mixer.name}:{key}"] = State(pool=state.pool, entry=entry)
         return _call(record, self.names)
 
     def _block(self, records: list[Record]) -> BlockCall:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tidehorn import quantised  # noqa: F401  (registers its operators)
 from tidehorn.device import Device
 from tidehorn.manifest import ExecutorName
 from tidehorn.program import Block

@@ -1,5 +1,6 @@
-"""GPU forms of runs of per-token operators. `operators.py` has the plain forms."""
+"""GPU forms of the per-token work between products. `operators.py` has the plain forms."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -7,15 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tidehorn.code_kernels import encode, scale_of
 from tidehorn.operators import Activation, Norm
 from tidehorn.overlap import OVERLAP, follow
+from tidehorn.quantised import FP8
 
-PRODUCT_TILE = 16384  # weights that one program of a matrix-vector product holds in registers
-PRODUCT_WARPS = 4
+ROW_SHARE = 1024  # values for each warp
 
 
 @triton.jit
-def _normalise(
+def normalise(
     x: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr
 ) -> Any:  # fmt: skip
     """Each row of `x`, which is zero where it is not `live`."""
@@ -25,7 +27,7 @@ def _normalise(
 
 
 @triton.jit
-def _activate(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> Any:
+def activated(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> Any:
     if KIND == "gelu":
         x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     if KIND == "swiglu":
@@ -33,111 +35,95 @@ def _activate(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> Any:
     return x
 
 
-@triton.jit
-def _vector_product(
-    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor,
-    y: tl.tensor,
-    OUT: tl.constexpr, IN: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr, KIND: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program makes ROWS outputs from whole rows of weights, all of which it asks for before it waits."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, BLOCK)[None, :]
-    rows, columns = row < OUT, column < IN
-    place = weight + row[:, None] * IN + column
-    first = tl.load(place, rows[:, None] & columns, 0.0, eviction_policy="evict_first")
-    if KIND == "swiglu":
-        second = tl.load(place + OUT * IN, rows[:, None] & columns, 0.0, eviction_policy="evict_first")
-    if gain is not None:
-        gains = tl.load(gain + column, columns, 0.0)
-    if shift is not None:
-        shifts = tl.load(shift + column, columns, 0.0)
-    result, up = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    if bias is not None:
-        result += tl.load(bias + row, rows, 0.0)
-        if KIND == "swiglu":
-            up += tl.load(bias + OUT + row, rows, 0.0)
-    follow()
-    vector = tl.load(x + column, columns, 0.0).to(tl.float32)
-    if residual is not None:
-        carried = tl.load(residual + row, rows, 0.0)
-    if gain is not None:
-        vector = _normalise(vector, columns, IN, RMS, EPS) * gains
-    if shift is not None:
-        vector += shifts
-    result += tl.sum(first * vector, 1)
-    if KIND == "swiglu":
-        up += tl.sum(second * vector, 1)
-    result = _activate(result, up, KIND)
-    if residual is not None:
-        result += carried
-    tl.store(y + row, result.to(y.dtype.element_ty), rows)
+@dataclass(frozen=True)
+class Fp8Rows:
+    """What a kernel hands to an FP8 product in place of a tensor."""
+
+    codes: Tensor
+    scales: Tensor  # [tokens, 1]
+    dtype: torch.dtype  # of the values that they stand for
 
 
-def vector_product(
-    norm: Norm | None, activation: Activation | None,
-    x: Tensor, gain: Tensor | None, shift: Tensor | None, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """residual + activation(linear(norm(x))) for one token. Every part but the product may be left out."""
-    kind = activation.kind if activation else ""
-    halves = 2 if kind == "swiglu" else 1
-    outputs, block = len(weight) // halves, triton.next_power_of_2(weight.shape[1])
-    y = (weight if residual is None else residual).new_empty(1, outputs)
-    rows = max(1, min(PRODUCT_TILE // (block * halves), triton.next_power_of_2(outputs // 512 + 1)))
-    _vector_product[triton.cdiv(outputs, rows),](
-        x, gain, shift, weight, bias, residual, y,
-        outputs, weight.shape[1], norm and norm.rms, norm and norm.eps, kind, rows, block,
-        num_warps=min(32, max(PRODUCT_WARPS, block // 2048)), launch_pdl=OVERLAP,
-    )  # fmt: skip
-    return y
+def _result(x: Tensor, width: int, dtype: torch.dtype, fp8: bool) -> tuple[Any, Tensor, Tensor | None]:
+    """Room for a kernel's result, and its values and scales."""
+    y = x.new_empty(*x.shape[:-1], width, dtype=FP8 if fp8 else dtype)
+    if not fp8:
+        return y, y, None
+    scales = x.new_empty(y.numel() // width, 1, dtype=torch.float32)
+    return Fp8Rows(y, scales, dtype), y, scales
 
 
 @triton.jit
 def _add_norm(
     x: tl.tensor, update: tl.tensor, gain: tl.tensor, shift: tl.tensor, total: tl.tensor, normed: tl.tensor,
+    scales: tl.tensor,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     live, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
     channel = tl.program_id(0) % GROUPS * WIDTH + column
-    gains = tl.load(gain + channel, live)
+    gains = tl.load(gain + channel, live, 0.0)
     follow()
     values = tl.load(x + place, live, 0.0)
     if update is not None:
         values = (values.to(tl.float32) + tl.load(update + place, live, 0.0)).to(values.dtype)
         tl.store(total + place, values, live)
-    result = _normalise(values.to(tl.float32), live, WIDTH, RMS, EPS) * gains
+    result = normalise(values.to(tl.float32), live, WIDTH, RMS, EPS) * gains
     if shift is not None:
-        result += tl.load(shift + channel, live)
+        result += tl.load(shift + channel, live, 0.0)
+    if scales is not None:
+        scale = scale_of(result, normed.dtype.element_ty)
+        tl.store(scales + tl.program_id(0) + tl.zeros([1, 1], tl.int32), scale)
+        result = encode(result, scale, normed.dtype.element_ty)
     tl.store(normed + place, result.to(normed.dtype.element_ty), live)
 
 
-def add_norm(norm: Norm, x: Tensor, update: Tensor | None, gain: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor]:
+def add_norm(
+    norm: Norm, x: Tensor, update: Tensor | None, gain: Tensor, shift: Tensor | None, fp8: bool = False
+) -> tuple[Any, Tensor]:
     """The norm of x + update, and that sum."""
-    total, normed = x if update is None else torch.empty_like(x), torch.empty_like(x, dtype=gain.dtype)
+    total = x if update is None else torch.empty_like(x)
+    normed, *pointers = _result(x, x.shape[-1], gain.dtype, fp8)
     width = x.shape[-1] // norm.groups
     block = triton.next_power_of_2(width)
     _add_norm[x.numel() // width,](
-        x, update, gain, shift, total, normed, width, norm.groups, norm.rms, norm.eps, block,
-        num_warps=min(16, max(1, block // 512)), launch_pdl=OVERLAP,
+        x, update, gain, shift, total, *pointers, width, norm.groups, norm.rms, norm.eps, block,
+        num_warps=min(16, max(1, block // ROW_SHARE)), launch_pdl=OVERLAP,
     )  # fmt: skip
     return normed, total
 
 
 @triton.jit
-def _activation(x: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+def _activation(
+    x: tl.tensor, y: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes PARTS blocks of a row, which wastes less than one block of a power of two would."""
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     place = x + token * (2 * WIDTH if KIND == "swiglu" else WIDTH) + column
     follow()
-    values = tl.load(place, column < WIDTH, 0.0).to(tl.float32)
-    up = tl.load(place + WIDTH, column < WIDTH, 0.0) if KIND == "swiglu" else values
-    tl.store(y + token * WIDTH + column, _activate(values, up, KIND).to(y.dtype.element_ty), column < WIDTH)
+    parts, peak = (), tl.zeros([1, BLOCK], tl.float32)
+    for part in tl.static_range(PARTS):
+        live = column + part * BLOCK < WIDTH
+        values = tl.load(place + part * BLOCK, live, 0.0).to(tl.float32)
+        up = tl.load(place + part * BLOCK + WIDTH, live, 0.0) if KIND == "swiglu" else values
+        parts += (activated(values, up, KIND),)
+        peak = tl.maximum(peak, tl.abs(parts[part]))
+    if scales is not None:
+        scale = scale_of(peak, y.dtype.element_ty)
+        tl.store(scales + token + tl.zeros([1, 1], tl.int32), scale)
+    for part in tl.static_range(PARTS):
+        result = parts[part] if scales is None else encode(parts[part], scale, y.dtype.element_ty)
+        tl.store(y + token * WIDTH + column + part * BLOCK, result.to(y.dtype.element_ty), column + part * BLOCK < WIDTH)
 
 
-def activate(activation: Activation, x: Tensor) -> Tensor:
-    width = x.shape[-1] // (2 if activation.kind == "swiglu" else 1)
-    y = x.new_empty(*x.shape[:-1], width)
-    _activation[y.numel() // width, triton.cdiv(width, 1024)](
-        x, y, width, activation.kind, 1024, num_warps=2, launch_pdl=OVERLAP
+def activate(activation: Activation | None, x: Tensor, fp8: bool = False) -> Any:
+    kind = activation.kind if activation else ""
+    width = x.shape[-1] // (2 if kind == "swiglu" else 1)
+    result, y, scales = _result(x, width, x.dtype, fp8)
+    warps = min(16, triton.next_power_of_2(width // (2 * ROW_SHARE) + 1)) if fp8 else 2
+    blocks = triton.cdiv(width, 512 * warps)  # a scale needs its whole row
+    _activation[y.numel() // width, 1 if fp8 else blocks](
+        x, y, scales, width, kind, 512 * warps, blocks if fp8 else 1, num_warps=warps, launch_pdl=OVERLAP
     )
-    return y
+    return result

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from tidehorn.executors import Run, dense_kernels
 from tidehorn.executors.eager import Eager, Instruction
+from tidehorn.executors.vector_kernel import vector_product
 from tidehorn.operators import Activation, Add, Linear, Norm, Operator
 from tidehorn.program import Block, Call
+from tidehorn.quantised import Fp8Linear
 
 
 class _Fuser:
@@ -18,7 +20,7 @@ class _Fuser:
         self.block, self.calls = block, list(block.calls)
 
     def _is(self, index: int, kind: type[Operator]) -> bool:
-        return index < len(self.calls) and self.calls[index].operator == kind.__name__
+        return index < len(self.calls) and isinstance(Operator.of(self.calls[index]), kind)
 
     def _feeds_only(self, value: str, index: int, kind: type[Operator]) -> bool:
         readers = [at for at, call in enumerate(self.calls) if value in call.inputs]
@@ -26,6 +28,10 @@ class _Fuser:
 
     def _take(self, value: str, kind: type[Operator]) -> Call | None:
         return self.calls.pop(0) if self._feeds_only(value, 0, kind) else None
+
+    def _wants_fp8(self, call: Call) -> bool:
+        """Whether the call that was just taken can make its result FP8, for the product after it."""
+        return call.settings.get("groups", 1) == 1 and self._feeds_only(call.output, 0, Fp8Linear)
 
     def _vector_product(self) -> Instruction | None:
         first = self.calls[0]
@@ -38,12 +44,12 @@ class _Fuser:
         add = self._take((activation or linear).output, Add)
         inputs = norm.inputs if norm else [linear.inputs[0], None, None]
         form = partial(
-            dense_kernels.vector_product,
+            vector_product,
             Norm(**norm.settings) if norm else None,
             Activation(**activation.settings) if activation else None,
         )
         residual = next(name for name in add.inputs if name != (activation or linear).output) if add else None
-        return Instruction(form, [*inputs, *linear.inputs[1:], residual], [(add or activation or linear).output])
+        return Instruction(form, [*inputs, residual, *linear.inputs[1:]], [(add or activation or linear).output])
 
     def _any_size(self) -> Instruction:
         call = self.calls.pop(0)
@@ -53,15 +59,17 @@ class _Fuser:
         if adds and self._is(0, Norm) and self.calls[0].inputs[0] == call.output:
             norm = self.calls.pop(0)
             return Instruction(
-                partial(dense_kernels.add_norm, Norm(**norm.settings)),
+                partial(dense_kernels.add_norm, Norm(**norm.settings), fp8=self._wants_fp8(norm)),
                 [*call.inputs, *norm.inputs[1:]],
                 [norm.output, call.output],
             )
         if isinstance(operator, Norm):
             x, *weights = call.inputs
-            return Instruction(partial(dense_kernels.add_norm, operator), [x, None, *weights], [call.output])
+            form = partial(dense_kernels.add_norm, operator, fp8=self._wants_fp8(call))
+            return Instruction(form, [x, None, *weights], [call.output])
         if isinstance(operator, Activation):
-            return Instruction(partial(dense_kernels.activate, operator), call.inputs, [call.output])
+            form = partial(dense_kernels.activate, operator, fp8=self._wants_fp8(call))
+            return Instruction(form, call.inputs, [call.output])
         return Instruction(operator.tuned, call.inputs, [call.output])
 
     def instructions(self, one_token: bool) -> Iterator[Instruction]:

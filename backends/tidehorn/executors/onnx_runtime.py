@@ -17,8 +17,12 @@ ELEMENTS = {
     torch.float32: onnx.TensorProto.FLOAT,
     torch.float16: onnx.TensorProto.FLOAT16,
     torch.bfloat16: onnx.TensorProto.BFLOAT16,
+    torch.float8_e4m3fn: onnx.TensorProto.FLOAT8E4M3FN,
     torch.int32: onnx.TensorProto.INT32,
+    torch.int8: onnx.TensorProto.INT8,
+    torch.uint8: onnx.TensorProto.UINT8,
 }
+CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by item size, since numpy lacks some of those types
 
 
 @cache
@@ -57,7 +61,7 @@ class OnnxRuntime:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         values = [
             onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
-                weight.view(torch.int16 if weight.itemsize == 2 else weight.dtype).numpy(), ELEMENTS[weight.dtype]
+                weight.view(CARRIERS[weight.itemsize]).numpy(), ELEMENTS[weight.dtype]
             )
             for weight in weights
         ]

@@ -18,6 +18,8 @@ from tidehorn.executors.eager import Eager
 from tidehorn.manifest import ExecutorName
 from tidehorn.program import Block
 
+TOLERANCES = {torch.bfloat16: 0.04, torch.float8_e4m3fn: 0.08}  # an FP8 input near a boundary rounds either way
+
 
 def _keep(path: Path, content: bytes) -> None:
     """Saves the next start some compiling, if the repository is writable. A reader never sees half a file."""
@@ -91,7 +93,7 @@ class TensorRT:
         """Compilers have faults, and a wrong plan can still write plausible text."""
         inputs = [spec.random(size, device=self.device) for spec in self.block.inputs.values()]
         expected = Eager(self.block).forward(*inputs, *weights)
-        allowed = 5 * max(1e-3, *(torch.finfo(weight.dtype).eps for weight in weights))
+        allowed = max(TOLERANCES.get(weight.dtype, 5e-3) for weight in weights)
         for result, reference in zip(self._run(weights, *inputs), expected):
             if not (result - reference).float().norm() <= allowed * reference.float().norm():
                 raise TidehornError(

@@ -1,7 +1,4 @@
-"""Attention: within a window, to a sequence's own paged keys and values, and to an encoder's output.
-
-Both caches are [entries, 2 (keys, values), heads, length, head_dim]. An entry is a page, or a whole encoded window.
-"""
+"""Attention: within a window, to a sequence's own paged keys and values, and to an encoder's output."""
 
 from dataclasses import dataclass
 
@@ -10,8 +7,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tidehorn.mixers.base import Batch, Mixer, Stateful
-from tidehorn.program import Spec, State
+from tidehorn.mixers.base import Batch, Mixer
+from tidehorn.mixers.cache import Cache, Cached
+from tidehorn.program import State
 
 
 def attend(queries: Tensor, cached: Tensor, visible: Tensor | None = None) -> Tensor:
@@ -38,7 +36,7 @@ class WindowAttention(Mixer):
 
 
 @dataclass(frozen=True)
-class SelfAttention(Stateful):
+class SelfAttention(Cached):
     """Causal attention over pages. Takes [tokens, (heads + 2 * kv_heads) * dim] and, maybe, a rotary table.
 
     The table is [positions, 2 (cos, sin), pairs]. The first 2 * pairs channels of each head turn: channel i with its
@@ -57,7 +55,7 @@ class SelfAttention(Stateful):
         return qkv.new_empty(len(qkv), self.heads * self._split(qkv).shape[2])
 
     def state(self, page_size: int, qkv: Tensor, rotary: Tensor | None) -> State:
-        return State(pool="pages", entry=Spec.of(qkv.dtype, (2, self.kv_heads, page_size, self._split(qkv).shape[2])))
+        return State(pool="pages", entry=self.entry(qkv, self.kv_heads, page_size, self._split(qkv).shape[2]))
 
     def _turn(self, heads: Tensor, angles: Tensor) -> Tensor:
         cos, sin = angles[:, None].unbind(2)
@@ -69,18 +67,18 @@ class SelfAttention(Stateful):
         turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
         return turned
 
-    def plain(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None) -> Tensor:
-        page_size = cache.shape[3]
+    def plain(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
+        kept, page_size = Cache(cache, **scales), cache.shape[3]
         qk, values = self._split(qkv).split([self.heads + self.kv_heads, self.kv_heads], 1)
         if rotary is not None:
             qk = self._turn(qk, rotary[batch.positions])
         queries, keys = qk.split([self.heads, self.kv_heads], 1)
-        cache[batch.cells // page_size, :, :, batch.cells % page_size] = torch.stack([keys, values], 1)
+        kept.write(batch.cells // page_size, batch.cells % page_size, torch.stack([keys, values], 1))
         mixed = self.like(qkv, rotary)
         for span in batch.spans:
             tokens, end = span.tokens, span.position + span.length
             pages = batch.pages[span.pages : span.pages - (-end // page_size)]
-            cached = cache.movedim(0, 2).index_select(2, pages).flatten(2, 3)[:, :, :end]
+            cached = kept.read(pages, qkv.dtype)[:, :, :end]
             visible = None
             if span.length > 1 or self.window:
                 distance = batch.positions[tokens, None] - torch.arange(end, device=qkv.device)
@@ -88,17 +86,16 @@ class SelfAttention(Stateful):
             mixed[tokens] = attend(queries[tokens], cached, visible)
         return mixed
 
-    def tuned(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None) -> Tensor:
-        from tidehorn.mixers import attention_kernels
+    def tuned(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
+        from tidehorn.mixers import attention_kernel, cache_kernel
 
-        queries = attention_kernels.store(
-            self._split(qkv), cache, batch.cells, batch.positions, rotary, self.interleaved
-        )
-        return attention_kernels.attend(batch, cache, queries, causal=True, window=self.window)
+        kept = Cache(cache, **scales)
+        queries = cache_kernel.store(self._split(qkv), kept, batch.cells, batch.positions, rotary, self.interleaved)
+        return attention_kernel.attend(batch, kept, queries, causal=True, window=self.window)
 
 
 @dataclass(frozen=True)
-class KeepSource(Stateful):
+class KeepSource(Cached):
     """Keeps one layer's keys and values [windows, frames, 2 * width] for `CrossAttention`, and passes `sources` on."""
 
     heads: int
@@ -108,23 +105,24 @@ class KeepSource(Stateful):
 
     def state(self, page_size: int, kv: Tensor, sources: Tensor) -> State:
         _, frames, width = kv.shape
-        return State(pool="sources", entry=Spec.of(kv.dtype, (2, self.heads, frames, width // 2 // self.heads)))
+        return State(pool="sources", entry=self.entry(kv, self.heads, frames, width // 2 // self.heads))
 
-    def plain(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor) -> Tensor:
-        cache[sources] = kv.unflatten(2, (2, self.heads, -1)).movedim(1, 3)
+    def plain(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor, **scales: Tensor) -> Tensor:
+        frames = torch.arange(kv.shape[1], device=kv.device)
+        Cache(cache, **scales).write(sources[:, None], frames, kv.unflatten(2, (2, self.heads, -1)))
         return sources
 
-    def tuned(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor) -> Tensor:
-        from tidehorn.mixers import attention_kernels
+    def tuned(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor, **scales: Tensor) -> Tensor:
+        from tidehorn.mixers.cache_kernel import store
 
         frames = kv.shape[1]
         cells = torch.arange(frames, dtype=sources.dtype, device=kv.device).add(sources[:, None], alpha=frames)
-        attention_kernels.store(kv.flatten(0, 1).unflatten(1, (2 * self.heads, -1)), cache, cells.flatten())
+        store(kv.flatten(0, 1).unflatten(1, (2 * self.heads, -1)), Cache(cache, **scales), cells.flatten())
         return sources
 
 
 @dataclass(frozen=True)
-class CrossAttention(Stateful):
+class CrossAttention(Cached):
     heads: int
     frames: int
 
@@ -132,16 +130,16 @@ class CrossAttention(Stateful):
         return torch.empty_like(queries)
 
     def state(self, page_size: int, queries: Tensor) -> State:
-        shape = 2, self.heads, self.frames, queries.shape[1] // self.heads
-        return State(pool="sources", entry=Spec.of(queries.dtype, shape))
+        return State(pool="sources", entry=self.entry(queries, self.heads, self.frames, queries.shape[1] // self.heads))
 
-    def plain(self, batch: Batch, cache: Tensor, queries: Tensor) -> Tensor:
-        mixed = self.like(queries)
+    def plain(self, batch: Batch, cache: Tensor, queries: Tensor, **scales: Tensor) -> Tensor:
+        mixed, heads = self.like(queries), queries.unflatten(1, (self.heads, -1))
         for span in batch.spans:
-            mixed[span.tokens] = attend(queries[span.tokens].unflatten(1, (self.heads, -1)), cache[span.source])
+            mixed[span.tokens] = attend(heads[span.tokens], Cache(cache, **scales).read(span.source, queries.dtype))
         return mixed
 
-    def tuned(self, batch: Batch, cache: Tensor, queries: Tensor) -> Tensor:
-        from tidehorn.mixers import attention_kernels
+    def tuned(self, batch: Batch, cache: Tensor, queries: Tensor, **scales: Tensor) -> Tensor:
+        from tidehorn.mixers import attention_kernel
 
-        return attention_kernels.attend(batch, cache, queries.unflatten(1, (self.heads, -1)), causal=False)
+        heads = queries.unflatten(1, (self.heads, -1))
+        return attention_kernel.attend(batch, Cache(cache, **scales), heads, causal=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tidehorn.operators import Operator
-from tidehorn.program import State
+from tidehorn.program import Spec, State
 
 TILE = 64  # tokens of a chunk that one kernel program takes
 
@@ -61,3 +61,7 @@ class Stateful(Mixer):
 
     def state(self, page_size: int, *inputs: Any, **named: Any) -> State:
         raise NotImplementedError
+
+    def extras(self, entry: Spec, *inputs: Any, **named: Any) -> dict[str, Spec]:
+        """More entries to keep beside each `entry` of the state. The forms take their tensors by these names."""
+        return {}

@@ -130,6 +130,7 @@ class Mamba2(Mamba):
         projected = layers.linear(normed, {f"{name}.in_proj": inner + channels + heads}, self.use_bias)
         convolved = self._convolve(layers, projected, name, inner, channels)
         least, most = self.time_step_limit
-        scan = ChunkedScan(name, self.head_dim, self.state_size, self.n_groups, least, min(most, 1e30))  # JSON's finite
+        most = min(most, 1e30)  # JSON has no infinity
+        scan = ChunkedScan(name, self.head_dim, self.state_size, self.n_groups, least, most, deferred=16)
         gated = scan(convolved, *self._constants(layers, name, "dt_bias", heads), projected)
         return layers.norm(gated, f"{name}.norm", self.layer_norm_epsilon, groups=self.n_groups)

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sampling, Sequence
+from tidehorn.mixers.cache import Cache
 from tidehorn.network import Network
 from tidehorn.speech.job import Segment, Word
 from tidehorn.speech.timestamps import TICK
@@ -46,7 +47,7 @@ def _is_punctuation(text: str) -> bool:
 class Aligner:
     def __init__(self, network: Network, decoder: Decoder, vocabulary: Vocabulary) -> None:
         self.network, self.decoder, self.vocabulary = network, decoder, vocabulary
-        layers = [name for name, state in network.program.states.items() if state.pool == "sources"]
+        layers = [name for name, state in network.program.states.items() if state.pool == "sources" and ":" not in name]
         heads = defaultdict(list)
         for layer, head in vocabulary.speech.alignment_heads:
             heads[layers[layer]].append(head)
@@ -85,9 +86,10 @@ class Aligner:
         await self.decoder.generate(Sequence(list(tokens), Sampling(1), source, tap=keep))
         total = self.network.device.zeros(len(tokens), frames, dtype=torch.float32)
         for name, heads in self.heads.items():
-            keys = self.network.states[name][source, 0, :, :frames]
+            cache = Cache(self.network.states[name], **self.network.extras(name))
+            keys = cache.read(source, torch.float32)[0, :, :frames]
             own = queries[name].unflatten(1, (len(keys), -1)).transpose(0, 1)
-            weights = (own[heads].float() @ keys[heads].float().mT / keys.shape[2] ** 0.5).softmax(2)
+            weights = (own[heads].float() @ keys[heads].mT / keys.shape[2] ** 0.5).softmax(2)
             deviation, mean = torch.std_mean(weights, 1, correction=0, keepdim=True)
             padded = pad((weights - mean) / (deviation + 1e-12), [MEDIAN_WIDTH // 2] * 2, "replicate")
             total += padded.unfold(2, MEDIAN_WIDTH, 1).median(3).values.sum(0)

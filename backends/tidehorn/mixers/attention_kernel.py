@@ -1,4 +1,4 @@
-"""GPU forms of the cache write and of attention to a cache. `attention.py` has the layouts and the plain forms."""
+"""The GPU form of attention to a cache. `attention.py` has the plain forms."""
 
 from functools import cache
 
@@ -7,69 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tidehorn.code_kernels import widen
 from tidehorn.mixers.base import TILE, Batch
+from tidehorn.mixers.cache import Cache
 from tidehorn.mixers.spans import read_span
-from tidehorn.overlap import OVERLAP, follow
+from tidehorn.overlap import OVERLAP
 
 # A few single tokens cannot fill the GPU, so their keys are split among up to MAX_SPLITS programs each.
 PROGRAMS, MAX_SPLITS = 1024, 32
-
-
-@triton.jit(do_not_specialize=["count"])
-def _store(
-    heads: tl.tensor, cache: tl.tensor, cells: tl.tensor, positions: tl.tensor, rotary: tl.tensor, queries: tl.tensor,
-    count: int,
-    Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program takes BLOCK_T tokens of one head. Without rotation the queries stay where they are."""
-    head = tl.program_id(1) + (Q_HEADS if PAIRS == 0 else 0)
-    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
-    channel = tl.arange(0, BLOCK_D)[None, :]
-    live = (token < count) & (channel < DIM)
-    row = heads + (token * (Q_HEADS + 2 * KV_HEADS) + head) * DIM
-    follow()
-    x = tl.load(row + channel, live)
-    cell = tl.load(cells + token, token < count, 0).to(tl.int64)
-    if PAIRS > 0:
-        if INTERLEAVED:
-            pair, second, partner = channel // 2, channel % 2 == 1, channel ^ 1
-        else:
-            pair, second, partner = channel % PAIRS, channel >= PAIRS, (channel + PAIRS) % (2 * PAIRS)
-        turns = live & (channel < 2 * PAIRS) & (head < Q_HEADS + KV_HEADS)
-        angle = rotary + tl.load(positions + token, token < count, 0) * (2 * PAIRS) + pair
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + PAIRS, turns, 0.0)
-        x = (x * cos + tl.load(row + partner, turns, 0.0) * tl.where(second, sin, -sin)).to(x.dtype)
-        tl.store(queries + (token * Q_HEADS + head) * DIM + channel, x, live & (head < Q_HEADS))
-    place = (cell // PAGE * (2 * KV_HEADS) + head - Q_HEADS) * PAGE + cell % PAGE
-    tl.store(cache + place * DIM + channel, x, live & (head >= Q_HEADS))
-
-
-def store(
-    heads: Tensor,
-    cache: Tensor,
-    cells: Tensor,
-    positions: Tensor | None = None,
-    rotary: Tensor | None = None,
-    interleaved: bool = False,
-) -> Tensor:
-    """Turns [tokens, query + key + value heads, dim], writes keys and values to `cells`, and returns the queries."""
-    count, total, dim = heads.shape
-    kv_heads, page_size = cache.shape[2:4]
-    q_heads = total - 2 * kv_heads
-    queries = heads[:, :q_heads] if rotary is None else heads.new_empty(count, q_heads, dim)
-    _store[triton.cdiv(count, 16), 2 * kv_heads if rotary is None else total](
-        heads, cache, cells, positions, rotary, None if rotary is None else queries, count,
-        q_heads, kv_heads, dim, page_size, 0 if rotary is None else rotary.shape[2],
-        interleaved, 16, triton.next_power_of_2(dim), launch_pdl=OVERLAP,
-    )  # fmt: skip
-    return queries
+LIFT = tl.constexpr(64.0)  # keeps a weight times its value's scale clear of FP16's underflow, and cannot overflow
+STAGES, WARPS, KEYS = 3, 4, 64
 
 
 @triton.jit
 def _attend(
-    queries: tl.tensor, cache: tl.tensor, mixed: tl.tensor, spans: tl.tensor, pages: tl.tensor, partials: tl.tensor,
-    arrivals: tl.tensor,
+    queries: tl.tensor, cache: tl.tensor, scales: tl.tensor, mixed: tl.tensor, spans: tl.tensor, pages: tl.tensor,
+    partials: tl.tensor, arrivals: tl.tensor,
     QUERY_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SINGLE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_S: tl.constexpr,
@@ -120,13 +73,18 @@ def _attend(
         address = cache + place[:, None] * DIM + channel
         k = tl.load(address, there[:, None] & (channel < DIM), 0.0)
         v = tl.load(address + KV_HEADS * PAGE * DIM, there[:, None] & (channel < DIM), 0.0)
-        score = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE, float("-inf"))
+        score = tl.dot(q, widen(tl.trans(k), q.dtype), input_precision="ieee") * SCALE
+        if scales is not None:
+            score *= tl.load(scales + place, there, 0.0)[None, :]
+        score = tl.where(visible, score, float("-inf"))
         higher = tl.maximum(peak, tl.max(score, 1))
         weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
         total = total * fade + tl.sum(weight, 1)
-        result = tl.dot(weight.to(v.dtype), v, result * fade[:, None], input_precision="ieee")
+        if scales is not None:
+            weight *= tl.load(scales + place + KV_HEADS * PAGE, there, 0.0)[None, :] * LIFT
+        result = tl.dot(weight.to(q.dtype), widen(v, q.dtype), result * fade[:, None], input_precision="ieee")
         peak = higher
-    result = result / total[:, None]
+    result = result / total[:, None] / (1 if scales is None else LIFT)
     target = mixed + (((first + offset) * HEADS + head) * DIM)[:, None] + channel
     if not SINGLE or splits == 1:
         tl.store(target, result.to(mixed.dtype.element_ty), used)
@@ -167,17 +125,17 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
 
 
-def attend(batch: Batch, cache: Tensor, queries: Tensor, causal: bool, window: int = 0) -> Tensor:
+def attend(batch: Batch, cache: Cache, queries: Tensor, causal: bool, window: int = 0) -> Tensor:
     """Queries [tokens, heads, dim] against their sequences' pages if `causal`, else against their sources."""
     count, heads, dim = queries.shape
-    kv_heads, page_size = cache.shape[2:4]
+    kv_heads, page_size = cache.values.shape[2:4]
     mixed = queries.new_empty(count, heads * dim)
     block_d = max(16, triton.next_power_of_2(dim))
-    block_n = max(16, min(64, 16384 // (block_d * cache.itemsize)))  # three stages of keys and values fit in 99 KB
+    block_n = max(16, min(KEYS, 256 * KEYS // (block_d * queries.itemsize)))  # three stages of keys and values fit in 99 KB
     scale = 1.4426950408889634 / dim**0.5  # the kernel works in powers of two
     rows = len(batch.singles)
     splits = max(1, min(MAX_SPLITS, PROGRAMS // max(1, rows * kv_heads)))
-    partials = torch.empty(max(1, rows * heads * splits), dim + 4, dtype=torch.float32, device=cache.device)
+    partials = torch.empty(max(1, rows * heads * splits), dim + 4, dtype=torch.float32, device=queries.device)
     group = triton.next_power_of_2(heads // kv_heads)
     block_s = max(1, min(triton.next_power_of_2(splits), 4096 // (group * block_d)))
     for spans, single, block_m, grid in (
@@ -186,9 +144,9 @@ def attend(batch: Batch, cache: Tensor, queries: Tensor, causal: bool, window: i
     ):
         if len(spans):
             _attend[grid](
-                queries, cache, mixed, spans, batch.pages, partials, _arrivals(cache.device),
+                queries, *cache, mixed, spans, batch.pages, partials, _arrivals(queries.device),
                 queries.stride(0), heads, kv_heads, dim, page_size,
                 scale, causal, window, single, block_m, block_n, block_d, group, block_s,
-                num_warps=4, num_stages=3, launch_pdl=OVERLAP,
+                num_warps=WARPS, num_stages=STAGES, launch_pdl=OVERLAP,
             )  # fmt: skip
     return mixed

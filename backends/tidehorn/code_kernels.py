@@ -1,0 +1,49 @@
+"""How kernels turn values into 8-bit codes and back. `quantised.py` has the plain forms."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from tidehorn import quantised
+
+TINY = tl.constexpr(quantised.TINY)
+INT8_TOP, FP8_TOP = tl.constexpr(quantised.TOPS[torch.int8]), tl.constexpr(quantised.TOPS[quantised.FP8])
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+# A byte plus 128 goes into the low bits of FP16's 1024, and then 1152 comes off.
+INT8_TO_FP16 = tl.constexpr("""{
+    .reg .b32 bytes, excess;
+    xor.b32 bytes, $2, 0x80808080;
+    mov.b32 excess, 0x64806480;
+    prmt.b32 $0, bytes, 0x64646464, 0x4140;
+    prmt.b32 $1, bytes, 0x64646464, 0x4342;
+    sub.f16x2 $0, $0, excess;
+    sub.f16x2 $1, $1, excess;
+}""")
+
+
+@triton.jit
+def scale_of(x: tl.tensor, CODES: tl.constexpr) -> Any:
+    """FP32 [rows, width] to [rows, 1]."""
+    return tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), TINY) / (INT8_TOP if tl.int8 == CODES else FP8_TOP)
+
+
+@triton.jit
+def encode(x: tl.tensor, scale: tl.tensor, CODES: tl.constexpr) -> Any:
+    x *= 1 / scale
+    if tl.int8 == CODES:
+        x = tl.cast(x + 12582912.0, tl.int32, bitcast=True)  # adding 1.5 * 2**23 rounds into the low bits
+    elif not COMPILED:  # the interpreter's own rounding drops a carry
+        x = ((x.to(tl.int32, bitcast=True) + (1 << 19)) >> 20 << 20).to(tl.float32, bitcast=True)
+    return x.to(CODES)
+
+
+@triton.jit
+def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> Any:
+    """`codes.to(DTYPE)`. The GPU's own conversion of integers is slower than its memory."""
+    if COMPILED and codes.dtype == tl.int8 and tl.float16 == DTYPE:
+        result = tl.inline_asm_elementwise(INT8_TO_FP16, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
+    else:
+        result = codes.to(DTYPE)
+    return result

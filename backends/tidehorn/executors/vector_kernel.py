@@ -1,0 +1,128 @@
+# mypy: disable-error-code="assignment, misc"
+"""A norm, a product, an activation and a residual for one token, in one kernel and in every weight format."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tidehorn import quantised
+from tidehorn.code_kernels import encode, scale_of
+from tidehorn.executors.dense_kernels import activated, normalise
+from tidehorn.operators import Activation, Norm
+from tidehorn.overlap import OVERLAP, follow
+
+TILE_BYTES, WARPS = 32768, 4  # of weights, which one program holds in registers
+GROUP = tl.constexpr(quantised.GROUP)
+PACKED = {torch.int8: 4, torch.uint8: 8}  # codes in a 32-bit word
+
+
+@triton.jit
+def _deal(vector: tl.tensor, PACK: tl.constexpr) -> Any:
+    """[1, columns] to PACK vectors [1, words], of which the nth has the columns that are nth in their word."""
+    hands = (vector,)
+    for level in tl.static_range(PACK // 4 + 1):
+        evens, odds = (), ()
+        for index in tl.static_range(1 << level):
+            even, odd = tl.split(tl.reshape(hands[index], [1, vector.shape[1] >> level + 1, 2]))
+            evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005
+        hands = evens + odds
+    return hands
+
+
+@triton.jit
+def _multiply(weights: tl.tensor, scales: tl.tensor, vector: tl.tensor, PACK: tl.constexpr) -> Any:
+    """Sums [rows]. A code that is masked out of its word is a subnormal FP32, so it needs no conversion."""
+    if PACK == 1:
+        terms = (weights.to(tl.float16) if weights.dtype.is_fp8() else weights).to(tl.float32) * vector
+    else:
+        BITS: tl.constexpr = 32 // PACK
+        hands, unsigned = _deal(vector, PACK), weights ^ (-0x77777778 if PACK == 8 else -0x7F7F7F80)
+        total = hands[0]
+        for index in tl.static_range(1, PACK):
+            total += hands[index]
+        terms = tl.broadcast_to(total * -(2.0 ** (BITS - 1 - 49)), weights.shape)  # all sums are 2**-49 of the truth
+        for index in tl.static_range(PACK):
+            word = unsigned if index < PACK // 2 else unsigned >> 16
+            code = (word & ((1 << BITS) - 1 << index * BITS % 16)).to(tl.float32, bitcast=True)
+            terms += code * (hands[index] * 2.0 ** (100 - index * BITS % 16))
+    if PACK == 8:
+        terms *= scales
+    sums = tl.sum(terms, 1) * (1.0 if PACK == 1 else 2.0**49)
+    return sums if PACK == 8 else sums * scales
+
+
+@triton.jit
+def _fetch(
+    weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, row: tl.tensor, rows: tl.tensor,
+    IN: tl.constexpr, PACK: tl.constexpr, BLOCK: tl.constexpr,
+) -> Any:  # fmt: skip
+    word = tl.arange(0, BLOCK // PACK)[None, :]
+    live = rows[:, None] & (word < IN // PACK)
+    weights = tl.load(weight + row[:, None] * (IN // PACK) + word, live, 0.0, eviction_policy="evict_first")
+    if PACK == 8:
+        sizes = tl.load(scales + row[:, None] * (IN // GROUP) + word // (GROUP // PACK), live, 0.0)
+    elif scales is not None:
+        sizes = tl.load(scales + row, rows, 0.0)
+    else:
+        sizes = 1.0
+    return weights, sizes, 0.0 if bias is None else tl.load(bias + row, rows, 0.0)
+
+
+@triton.jit
+def _vector_product(
+    x: tl.tensor, gain: tl.tensor, shift: tl.tensor, residual: tl.tensor, weight: tl.tensor, bias: tl.tensor,
+    scales: tl.tensor, y: tl.tensor,
+    OUT: tl.constexpr, IN: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr, KIND: tl.constexpr, PACK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program makes ROWS outputs from whole rows of weights, all of which it asks for before it waits."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.arange(0, BLOCK)[None, :]
+    rows, columns = row < OUT if OUT % ROWS else tl.full([ROWS], True, tl.int1), column < IN
+    first, first_scales, first_bias = _fetch(weight, scales, bias, row, rows, IN, PACK, BLOCK)
+    if KIND == "swiglu":
+        second, second_scales, second_bias = _fetch(weight, scales, bias, row + OUT, rows, IN, PACK, BLOCK)
+    if gain is not None:
+        gains = tl.load(gain + column, columns, 0.0)
+    if shift is not None:
+        shifts = tl.load(shift + column, columns, 0.0)
+    follow()
+    vector = tl.load(x + column, columns, 0.0).to(tl.float32)
+    if residual is not None:
+        carried = tl.load(residual + row, rows, 0.0)
+    if gain is not None:
+        vector = normalise(vector, columns, IN, RMS, EPS) * gains
+    if shift is not None:
+        vector += shifts
+    if first.dtype.is_fp8():  # as in a batch, so that a token's result does not depend on having company
+        size = scale_of(vector, first.dtype)
+        vector = encode(vector, size, first.dtype).to(tl.float16) * size
+    result = _multiply(first, first_scales, vector, PACK) + first_bias
+    up = _multiply(second, second_scales, vector, PACK) + second_bias if KIND == "swiglu" else result
+    result = activated(result, up, KIND)
+    if residual is not None:
+        result += carried
+    tl.store(y + row, result.to(y.dtype.element_ty), rows)
+
+
+def vector_product(
+    norm: Norm | None, activation: Activation | None,
+    x: Tensor, gain: Tensor | None, shift: Tensor | None, residual: Tensor | None,
+    weight: Tensor, bias: Tensor | None, scales: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """residual + activation(linear(norm(x))). Every part but the product may be left out."""
+    kind, pack, width = activation.kind if activation else "", PACKED.get(weight.dtype, 1), x.shape[1]
+    halves = 2 if kind == "swiglu" else 1
+    outputs, block = len(weight) // halves, triton.next_power_of_2(width)
+    y = next(like for like in (residual, gain, x) if like is not None).new_empty(1, outputs)
+    row_bytes = halves * triton.next_power_of_2(weight[0].nbytes)
+    rows = max(1, min(TILE_BYTES // row_bytes, triton.next_power_of_2(outputs // 512 + 1)))
+    _vector_product[triton.cdiv(outputs, rows),](
+        x, gain, shift, residual, weight.view(torch.int32) if pack > 1 else weight, bias, scales, y,
+        outputs, width, norm and norm.rms, norm and norm.eps, kind, pack, rows, block,
+        num_warps=min(32, max(WARPS, block // 2048)), launch_pdl=OVERLAP,
+    )  # fmt: skip
+    return y

@@ -1,0 +1,45 @@
+"""Keys and values: [entries, 2 (keys, values), heads, length, head_dim]. An entry is a page, or an encoded window.
+
+In 8 bits, each head of each token has a scale.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tidehorn.mixers.base import Stateful
+from tidehorn.program import Spec
+from tidehorn.quantised import CODES, encode_rows
+
+
+class Cache(NamedTuple):
+    values: Tensor
+    scales: Tensor | None = None
+
+    def write(self, entries: Tensor, offsets: Tensor, kv: Tensor) -> None:
+        """`kv` is [tokens, 2, heads, head_dim]."""
+        if self.scales is not None:
+            kv, self.scales[entries, :, :, offsets] = encode_rows(kv, self.values.dtype)
+        self.values[entries, :, :, offsets] = kv
+
+    def read(self, entries: Tensor | int, dtype: torch.dtype) -> Tensor:
+        """[2, heads, length, head_dim], with several entries end to end."""
+
+        def take(state: Tensor) -> Tensor:
+            return state[entries] if isinstance(entries, int) else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
+
+        values = take(self.values)
+        return (values if self.scales is None else values.float().mul_(take(self.scales)[..., None])).to(dtype)
+
+
+@dataclass(frozen=True)
+class Cached(Stateful):
+    cache: str = field(default="", kw_only=True)  # "int8" or "fp8"; by default the model's dtype
+
+    def entry(self, like: Tensor, heads: int, length: int, dim: int) -> Spec:
+        return Spec.of(CODES.get(self.cache, like.dtype), (2, heads, length, dim))
+
+    def extras(self, entry: Spec, *inputs: Any) -> dict[str, Spec]:
+        return {"scales": Spec.of(torch.float32, entry.shape[:-1])} if self.cache else {}

@@ -1,0 +1,75 @@
+"""Puts a traced pass in the formats that a recipe asks for, so that no family needs to know of them.
+
+Every scale comes from the values that it scales, so there is nothing to calibrate.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from tidehorn.errors import TidehornError
+from tidehorn.manifest import DeviceName, Formats
+from tidehorn.models.layers import Layers, Weight
+from tidehorn.operators import Linear, Neighbours, Record
+from tidehorn.program import Program
+from tidehorn.quantised import GROUP, CpuInt4Linear, CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear
+
+PRODUCTS: dict[DeviceName, dict[str, Int8Linear]] = {
+    "cuda": {"int8": Int8Linear(), "int4": Int4Linear(), "fp8": Fp8Linear()},
+    "cpu": {"int8": CpuInt8Linear(), "int4": CpuInt4Linear(), "fp8": Fp8Linear()},
+}
+NARROWEST = 256  # a smaller matrix saves no time, and in Mamba it is one that steers the scan
+
+
+def fits(weight: Tensor) -> bool:
+    return min(weight.shape) >= NARROWEST and weight.shape[1] % GROUP == weight.shape[0] % 16 == 0
+
+
+@lru_cache(1)  # the codes and the scales are asked for one after the other
+def _encode(product: Int8Linear, make: Callable[[], Tensor], dtype: torch.dtype) -> list[Tensor]:
+    weight = make().to("cuda" if torch.cuda.is_available() else "cpu")
+    return [part.cpu() for part in product.encode(weight, dtype)]
+
+
+def _quantised(record: Record, product: Int8Linear, layers: Layers) -> Record:
+    _, (x, weight, bias), output = record
+    name, source = next((name, known) for name, known in layers.weights.items() if known.meta is weight)
+    parts = product.encode(source.meta, layers.dtype)
+    for index, (suffix, meta) in enumerate(zip(("codes", "scales"), parts)):
+        make = partial(lambda index: _encode(product, source.make, layers.dtype)[index], index)
+        layers.weights[f"{name}.{suffix}"] = Weight(meta, make)
+    return product, (x, parts[0], bias, parts[1]), output
+
+
+def quantise(formats: Formats, device: DeviceName, layers: Layers, name: str, records: list[Record]) -> None:
+    """Changes the records of the pass `name`."""
+    settings = {"cache": formats.kv_cache, "state_dtype": formats.state_dtype}
+    stems = {output for operator, _, output in records if isinstance(operator, Neighbours)}
+    products = []
+    for index, (operator, inputs, output) in enumerate(records):
+        changes = {field: value for field, value in settings.items() if value and hasattr(operator, field)}
+        records[index] = replace(operator, **changes), inputs, output
+        if isinstance(operator, Linear) and inputs[0] not in stems and inputs[1] is not None and fits(inputs[1]):
+            products.append(index)
+    # Errors near the logits cost the most. So INT4's head has 8 bits, and FP8 spares the head and the last MLP.
+    kind = "int8" if (formats.quantize, name) == ("int4", "head") else formats.quantize
+    for index in products[:-2] if kind == "fp8" and name != "encode" else products:
+        if kind:
+            records[index] = _quantised(records[index], PRODUCTS[device][kind], layers)
+
+
+def check_applied(formats: Formats, program: Program) -> None:
+    mixers = {field for one in program.passes.values() for call in one.stages for field in getattr(call, "settings", ())}
+    if formats.kv_cache and "cache" not in mixers:
+        raise TidehornError("This model keeps no keys and values, so kv_cache does not apply. Try state_dtype.")
+    if formats.state_dtype and "state_dtype" not in mixers:
+        raise TidehornError("This model has no recurrent state, so state_dtype does not apply. Try kv_cache.")
+    products = {call.operator for block in program.blocks.values() for call in block.calls}
+    if formats.quantize and not any(name.endswith("Linear") for name in products - {"Linear"}):
+        raise TidehornError(
+            f"None of this model's matrices can be quantised: that takes sides of {NARROWEST} or more, "
+            f"and a multiple of {GROUP} columns."
+        )
