@@ -3,6 +3,7 @@
 
 import asyncio
 import gc
+import json
 import tempfile
 from pathlib import Path
 from time import perf_counter
@@ -13,18 +14,17 @@ import transformers
 import typer
 from typer import Argument, Option
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, parity, peers, profiling
 from benchmarks.hardware import Ceilings
 from benchmarks.speech import SpeechWorkload
 from benchmarks.text import TextWorkload
-from benchmarks.workload import Figures, Workload
+from benchmarks.workload import Figures, Measure, Workload
 from tidehorn.device import Device
 from tidehorn.driver import has_gpu
 from tidehorn.manifest import Manifest, engine_folder
 from tidehorn.network import Network
 from tidehorn.program import Program
-from tidehorn_build.build import build
-from tidehorn_build.recipe import Recipe
+from tidehorn_build.build import build as build_model
 from tidehorn_build.server import serving
 from tidehorn_client import AsyncClient
 
@@ -38,7 +38,6 @@ MODELS: dict[str, tuple[type[Workload], dict[str, Any]]] = {
     "mamba-2.8b": (TextWorkload, checkpoints.MAMBA_2_8B),
     "mamba2-1.3b": (TextWorkload, checkpoints.MAMBA2_1_3B),
 }
-MAX_LOGIT_ERROR = 0.02  # both sides round to 16 bits, in different places
 
 
 def release_memory() -> None:
@@ -46,20 +45,31 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def prepare(workload: Workload, root: Path, executors: list[str], **options: Any) -> None:
-    peer = workload.make_peer()
+def load(workload: Workload, repository: Path) -> Network:
+    release_memory()
+    return Network(engine_folder(repository, "model"), Device(workload.device))
+
+
+def check(workload: Workload, repository: Path) -> Figures:
+    network = load(workload, repository)
+    formats = network.manifest.formats
+    error = workload.logit_error(network, parity.round_weights(workload.make_peer(), network))
+    assert error < parity.allowed_error(formats), f"the logits of {repository} are off by {error:.1%}"
+    return {Measure("logit error", "%"): 100 * error}
+
+
+def prepare(workload: Workload, root: Path, builds: list[str]) -> None:
+    seconds = {}
     with tempfile.TemporaryDirectory() as checkpoint:
-        workload.write_checkpoint(peer, Path(checkpoint))
-        for name in executors:
+        workload.write_checkpoint(workload.make_peer(), Path(checkpoint))
+        for options in builds:
+            release_memory()
             start = perf_counter()
-            build(Recipe.of(options | {"model": checkpoint, "executor": name}, "Wrong option"), "model", root / name)
-            print(f"{name}: built in {perf_counter() - start:.0f} s")
-    for name in executors:
-        release_memory()
-        error = workload.logit_error(Network(engine_folder(root / name, "model"), Device(workload.device)), peer)
-        print(f"{name}: logit error {error:.1e}")
-        assert error < MAX_LOGIT_ERROR
-        (root / name / "checked").touch()
+            build_model(checkpoints.recipe(checkpoint, options, max_batch_size=workload.batch), "model", root / options)
+            seconds[options] = perf_counter() - start
+    for options in builds:
+        figures = {Measure("build", "s"): seconds[options]} | check(workload, root / options)
+        (root / options / "checked.json").write_text(json.dumps(list(figures.items())), encoding="utf-8")
 
 
 async def time_server(workload: Workload, url: str) -> Figures:
@@ -67,55 +77,64 @@ async def time_server(workload: Workload, url: str) -> Figures:
         return await workload.time_ours(client, "model")
 
 
+def time_build(workload: Workload, repository: Path, bare: bool) -> Figures:
+    figures = {Measure(*key): value for key, value in json.loads((repository / "checked.json").read_bytes())}
+    if bare:
+        figures |= profiling.time_bare(workload, load(workload, repository))
+    release_memory()
+    start, free = perf_counter(), Device(workload.device).free_bytes()
+    with serving(repository) as server:
+        figures[Measure("start-up", "s")] = perf_counter() - start
+        figures |= asyncio.run(time_server(workload, server.grpc))
+        if workload.device == "cuda":  # nothing that the engine takes is given back, so this is its peak
+            figures[Measure("memory", "GiB")] = (free - Device("cuda").free_bytes()) / 2**30
+    return figures
+
+
 def main(
     model: Annotated[str, Argument(help=", ".join(MODELS))],
-    executor: Annotated[list[str], Option(help="Repeat it to compare several.")] = ["auto"],
-    memory_budget: Annotated[str | None, Option(help="As for `tidehorn build`.")] = None,
-    peer: Annotated[list[str], Option(help="How to run transformers: eager, compiled or none. Repeat it for both.")] = [
-        "eager"
-    ],
+    build: Annotated[
+        list[str], Option(help="Keys of models.toml, such as quantize=fp8,kv_cache=int8. Repeat it to compare builds.")
+    ] = ["executor=auto"],
+    peer: Annotated[list[str], Option(help=f"{', '.join(peers.PEERS)}. Repeat it for several.")] = [],
+    batch: Annotated[int | None, Option(help="Requests in flight under load. 256 on a GPU, else 8.")] = None,
+    bare: Annotated[bool, Option(help="Also time and profile the engine with no server.")] = False,
     work: Annotated[Path | None, Option(help="Keep the checked builds here, and reuse them.")] = None,
     recording: Annotated[Path | None, Option(help="For Whisper, also time an hour of this speech, repeated.")] = None,
     timed: Annotated[bool, Option(help="Without it, only build and check.")] = True,
 ) -> None:
-    """Print Tidehorn's figures beside transformers' and the hardware's floor."""
+    """Print Tidehorn's figures beside its peers' and the hardware's floor."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, dtype = ("cuda", torch.float16) if has_gpu() else ("cpu", torch.float32)
     kind, geometry = MODELS[model]
-    workload = kind(geometry, device, dtype, recording)
+    workload = kind(geometry, device, dtype, batch or (256 if device == "cuda" else 8), recording)
+    columns: dict[str, Figures] = {}
+
+    def record(column: str, figures: Figures) -> None:
+        columns[column] = figures
+        print(f"{column}:", ", ".join(f"{value:,.1f} {unit}" for (_, unit), value in figures.items()), flush=True)
+
     with tempfile.TemporaryDirectory() as scratch:
-        root = (work or Path(scratch)) / model
-        if missing := [name for name in executor if not (root / name / "checked").exists()]:
-            prepare(workload, root, missing, max_batch_size=workload.batch, memory_budget=memory_budget)
+        root = (work or Path(scratch)) / f"{model}-{workload.batch}"
+        if missing := [options for options in build if not (root / options / "checked.json").exists()]:
+            prepare(workload, root, missing)
         if not timed:
             return
-
-        columns: dict[str, Figures] = {}
-
-        def record(column: str, figures: Figures) -> None:
-            columns[column] = figures
-            print(f"{column}:", ", ".join(f"{value:,.1f} {unit}" for (_, unit), value in figures.items()))
-
-        for name in executor:
-            release_memory()
-            start = perf_counter()
-            with serving(root / name) as server:
-                print(f"{name}: ready in {perf_counter() - start:.0f} s")
-                record(f"Tidehorn, {name}", asyncio.run(time_server(workload, server.grpc)))
         ceilings = Ceilings.measure(device, dtype)
-        for mode in sorted({"eager", "compiled"}.intersection(peer), reverse=True):
-            release_memory()
-            record(f"transformers, {mode}", workload.time_peer(workload.make_peer(), mode == "compiled"))
-        folder = engine_folder(root / executor[0], "model")
-        columns["floor"] = workload.floor(Program.read(folder), Manifest.read(folder).limits.page_size, ceilings)
+        for options in build:
+            record(options, time_build(workload, root / options, bare))
+            folder = engine_folder(root / options, "model")
+            page_size = Manifest.read(folder).limits.page_size
+            record(f"floor for {options}", workload.floor(Program.read(folder), page_size, ceilings))
+    for name in peer:
+        release_memory()
+        record(name, peers.PEERS[name](workload))
 
     machine = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU cores"
-    print(
-        f"\n{model}, {dtype}, {machine}: {ceilings.bandwidth / 1e12:.2f} TB/s, {ceilings.arithmetic / 1e12:.1f} TFLOP/s"
-    )
+    print(f"\n{model}, {dtype}, {machine}: {ceilings}")
     print("| Work | Unit |", " | ".join(columns), "|")
-    for measure in next(iter(columns.values())):
+    for measure in dict.fromkeys(measure for figures in columns.values() for measure in figures):
         cells = (f"{figures[measure]:,.1f}" if measure in figures else "" for figures in columns.values())
         print("|", " | ".join([*measure, *cells]), "|")
 

@@ -14,6 +14,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from tidehorn_build.recipe import Recipe
+
 WHISPER = {"model_type": "whisper", "vocab_size": 51866, "decoder_start_token_id": 50258}
 WHISPER |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 50257)
 WHISPER_LARGE = WHISPER | {
@@ -66,6 +68,13 @@ GLM_NAMES = {
     "gate_up_proj": "dense_h_to_4h",
     "down_proj": "dense_4h_to_h",
 }
+
+
+def recipe(model: str, options: str, **defaults: Any) -> Recipe:
+    """`options` is like quantize=int8,max_step_tokens=4096."""
+    pairs = (option.split("=") for option in options.split(","))
+    given = {key: int(value) if value.isdigit() else value for key, value in pairs}
+    return Recipe.of(defaults | given | {"model": model}, "Wrong option")
 
 
 def random_model(device: str, dtype: torch.dtype, model_type: str, **geometry: Any) -> Any:

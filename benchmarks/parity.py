@@ -1,12 +1,17 @@
 """Reads the logits behind each token that the engine chooses, to compare with another implementation's."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sequence
+from tidehorn.manifest import Formats
+from tidehorn.network import Network
+from tidehorn.quantised import GROUP
+from tidehorn_build.quantisation import PRODUCTS
 
 
 def decode_with_logits(decoder: Decoder, sequences: list[Sequence]) -> list[Tensor]:
@@ -30,3 +35,30 @@ def decode_with_logits(decoder: Decoder, sequences: list[Sequence]) -> list[Tens
 def relative_error(result: Tensor, reference: Tensor) -> float:
     result, reference = result.double(), reference.to(result.device).double()
     return float((result - reference).norm() / reference.norm())
+
+
+def round_weights(peer: Any, network: Network) -> Any:
+    """Gives transformers' model the weights that the quantised build has, so that what differs is the arithmetic."""
+    manifest = network.manifest
+    *layers, head = (
+        layer
+        for name, layer in peer.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        and not (layer.in_features % GROUP or name.endswith(("x_proj", "dt_proj")))
+    )
+    own = manifest.formats.quantize
+    for layer, kind in [*((layer, own) for layer in layers), (head, own and {"int4": "int8", "int8": "int8"}.get(own))]:
+        if kind:
+            product = PRODUCTS[manifest.device][kind]
+            rounded = product.decode(*product.encode(layer.weight.data, getattr(torch, manifest.dtype)))
+            layer.weight = torch.nn.Parameter(rounded.to(layer.weight.dtype))
+    return peer
+
+
+def allowed_error(formats: Formats) -> float:
+    """Both sides round to 16 bits, in different places, and transformers keeps its activations and caches in those.
+
+    Random weights pass rounding on from layer to layer far more than trained ones do. Wrong logits are off by 140%.
+    """
+    inputs = 0.25 if formats.quantize == "fp8" else 0.08 * (bool(formats.quantize) and not torch.cuda.is_available())
+    return 0.02 + inputs + {None: 0, "int8": 0.03, "fp8": 0.12}[formats.kv_cache]

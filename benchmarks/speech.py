@@ -3,8 +3,9 @@
 import asyncio
 import io
 import wave
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -19,13 +20,14 @@ from torch import Tensor
 from benchmarks import checkpoints
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import Figures, Measure, Workload, time_requests
+from benchmarks.workload import ROUNDS, Figures, Measure, Workload, time_requests
 from tidehorn.decoding.sequence import Sampling, Sequence
 from tidehorn.network import Network
 from tidehorn.program import Program
 from tidehorn.speech import SAMPLE_RATE, WINDOW_SAMPLES, audio
 from tidehorn.speech.audio import Samples
 from tidehorn.speech.engine import SpeechEngine
+from tidehorn.speech.job import Job
 from tidehorn.speech.windows import Cutter
 from tidehorn_client import AsyncClient
 
@@ -111,6 +113,8 @@ async def time_an_hour(client: AsyncClient, model: str, recording: Path) -> Figu
 
 
 class SpeechWorkload(Workload):
+    loaded = LOADED
+
     @cached_property
     def _noise(self) -> Samples:
         return np.random.default_rng(0).normal(0, 3000, 2 * WINDOW_SAMPLES).astype(np.int16)
@@ -135,12 +139,29 @@ class SpeechWorkload(Workload):
             assert result.duration == 30 and [len(segment.tokens) for segment in result.segments] == [TOKENS]
 
         alone = median([await time_requests(send, range(n, n + 1), 1) for n in range(7)])
-        numbers = range(7, 7 + 4 * self.batch)
-        figures = {ALONE: alone * 1e3, LOADED: len(numbers) / await time_requests(send, numbers, self.batch * 5 // 4)}
+        figures = {ALONE: alone * 1e3, LOADED: await self._rate(send, ROUNDS)}
         return figures | (await time_an_hour(client, model, self.recording) if self.recording else {})
 
-    def time_peer(self, peer: Any, compiled: bool) -> Figures:
+    async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int) -> float:
+        numbers = range(7, 7 + rounds * self.batch)
+        return len(numbers) / await time_requests(send, numbers, self.batch * 5 // 4)
+
+    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
+        engine = SpeechEngine(network)
+        tokens = {"min_tokens": TOKENS, "max_tokens": TOKENS, "skip_silence": False}
+        job = Job.model_validate(
+            {"length": WINDOW_SAMPLES, "windows": [(0, WINDOW_SAMPLES)], "language": "en"} | tokens
+        )
+
+        async def send(number: int) -> None:
+            [segment] = (await engine.transcribe(self._window(number), job)).segments
+            assert len(segment.tokens) == TOKENS
+
+        return partial(self._rate, send)
+
+    def time_transformers(self, compiled: bool) -> Figures:
         """Its features are ready on the device, and it is called with no server in between."""
+        peer = self.make_peer()
 
         def time_batch(count: int) -> float:
             inputs = features(peer, [self._window(n) for n in range(count)])

@@ -1,6 +1,7 @@
 """Text models on distinct prompts, with a fixed number of tokens in and out."""
 
-from itertools import count
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -12,17 +13,20 @@ import torch
 from benchmarks import checkpoints
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import Figures, Measure, Workload, time_requests
+from benchmarks.workload import ROUNDS, Figures, Measure, Workload, time_requests
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sampling, Sequence
 from tidehorn.network import Network
 from tidehorn.program import Program
+from tidehorn.text.engine import TextEngine
+from tidehorn.text.job import Job
 from tidehorn_client import AsyncClient
 
-TOKENS, STREAMS = 128, 64
+TOKENS, STREAMS, SHORT, LONG = 128, 64, 4, 512
 ALONE = Measure("one request alone", "tokens/s")
 LOADED = Measure(f"{TOKENS} in, {TOKENS} out", "tokens/s")
 STREAMED = Measure("the same, streamed", "tokens/s")
+DECODING = Measure(f"{SHORT} in, {LONG} out", "tokens/s")
 
 
 def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], tokens: int) -> float:
@@ -37,27 +41,37 @@ def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], toke
 
 
 class TextWorkload(Workload):
+    loaded = LOADED
+
     def write_checkpoint(self, peer: Any, folder: Path) -> None:
         checkpoints.write_text(peer, folder)
 
-    def _ids(self, rows: int) -> list[list[int]]:
+    def ids(self, rows: int) -> list[list[int]]:
         return np.random.default_rng(rows).integers(self.geometry["vocab_size"], size=(rows, TOKENS)).tolist()
 
     def logit_error(self, network: Network, peer: Any) -> float:
         decoder = Decoder(network, [])
         batches = (1, 4), (network.capacity.seats, 24)  # the longer run lasts until the batch is full
-        return max(text_logit_error(decoder, peer, self._ids(rows), tokens) for rows, tokens in batches)
+        return max(text_logit_error(decoder, peer, self.ids(rows), tokens) for rows, tokens in batches)
+
+    @property
+    def recurrent(self) -> bool:
+        return "mamba" in self.geometry["model_type"]
+
+    async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int, tokens: int = TOKENS) -> float:
+        return rounds * self.batch * tokens / await time_requests(send, range(rounds * self.batch), self.batch)
 
     async def time_ours(self, client: AsyncClient, model: str) -> Figures:
-        seeds, firsts, gaps = count(), list[float](), list[float]()
+        random, firsts, gaps = np.random.default_rng(0), list[float](), list[float]()
         added = (await client.generate(checkpoints.WORDS[0], model, max_tokens=1)).input_tokens - 1
+        words = np.array(checkpoints.WORDS)
 
-        def prompt() -> str:
-            return " ".join(np.random.default_rng(next(seeds)).choice(checkpoints.WORDS, TOKENS - added))
+        def prompt(length: int = TOKENS) -> str:
+            return " ".join(random.choice(words, length - added).tolist())
 
-        async def send(_: int) -> None:
-            result = await client.generate(prompt(), model, max_tokens=TOKENS, end_id=-1)
-            assert result.input_tokens == result.output_tokens == TOKENS
+        async def send(_: int, length: int = TOKENS, tokens: int = TOKENS) -> None:
+            result = await client.generate(prompt(length), model, max_tokens=tokens, end_id=-1)
+            assert (result.input_tokens, result.output_tokens) == (length, tokens)
 
         async def stream(_: int) -> None:
             times, written = [perf_counter()], 0
@@ -70,7 +84,9 @@ class TextWorkload(Workload):
 
         figures = {ALONE: TOKENS / median([await time_requests(send, range(1), 1) for _ in range(3)])}
         for measure, call in (LOADED, send), (STREAMED, stream):
-            figures[measure] = 4 * self.batch * TOKENS / await time_requests(call, range(4 * self.batch), self.batch)
+            figures[measure] = await self._rate(call, ROUNDS)
+        if self.recurrent:
+            figures[DECODING] = await self._rate(partial(send, length=SHORT, tokens=LONG), 1, LONG)
         firsts.clear()
         gaps.clear()
         streams = min(STREAMS, self.batch)
@@ -79,13 +95,21 @@ class TextWorkload(Workload):
             figures[Measure(f"{streams} streams, p99 {name}", "ms")] = float(np.quantile(waits, 0.99)) * 1e3
         return figures
 
-    def time_peer(self, peer: Any, compiled: bool) -> Figures:
-        recurrent = "mamba" in peer.config.model_type
-        if compiled and recurrent:
-            return {}
+    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
+        engine, random = TextEngine(network), np.random.default_rng(0)
+
+        async def send(_: int) -> None:
+            prompt = random.integers(self.geometry["vocab_size"], size=TOKENS).tolist()
+            [piece] = await engine.generate(Job(tokens=prompt, max_tokens=TOKENS, end_id=-1))
+            assert piece.count == TOKENS
+
+        return partial(self._rate, send)
+
+    def time_transformers(self, compiled: bool) -> Figures:
+        peer = self.make_peer()
 
         def rate(rows: int) -> float:
-            ids = torch.tensor(self._ids(rows), device=self.device)
+            ids = torch.tensor(self.ids(rows), device=self.device)
             options = {"cache_implementation": "static"} if compiled else {}  # which makes it compile its steps
 
             def generate(tokens: int = TOKENS) -> None:
@@ -94,14 +118,20 @@ class TextWorkload(Workload):
 
             return rows * TOKENS / seconds(generate, repeats=1, warm=lambda: generate(TOKENS if compiled else 2))
 
-        # Without its optional kernels, transformers' Mamba needs gigabytes for each prompt's scan.
-        return {ALONE: rate(1), LOADED: rate(self.batch // 4 if recurrent else self.batch)}
+        return {ALONE: rate(1), LOADED: rate(self.batch)}
 
     def floor(self, program: Program, page_size: int, ceilings: Ceilings) -> Figures:
-        state = 2 * ceilings.state(program, "seats") + ceilings.state(program, "pages") * 1.5 * TOKENS / page_size
-        head = [ceilings.products(program, ["head"], rows) for rows in (1, self.batch)]
-        step = ceilings.products(program, ["decode"], 1) + head[0] + state
-        alone = step + ceilings.products(program, ["decode"], TOKENS) / TOKENS
-        # Under load each step also carries as many prompt tokens as it makes.
-        loaded = ceilings.products(program, ["decode"], 2 * self.batch) + head[1] + self.batch * state
-        return {ALONE: 1 / alone, LOADED: self.batch / loaded}
+        """A recurrent state must be read for each token, but need not be written."""
+        state = ceilings.state(program, "seats") + ceilings.state(program, "pages") * 1.5 * TOKENS / page_size
+
+        def step(rows: int, tokens: int) -> float:
+            return (
+                ceilings.products(program, ["decode"], tokens)
+                + ceilings.products(program, ["head"], rows)
+                + rows * state
+            )
+
+        return {
+            ALONE: 1 / (step(1, 1) + ceilings.products(program, ["decode"], TOKENS) / TOKENS),
+            LOADED: self.batch / step(self.batch, 2 * self.batch),  # a step carries as many prompt tokens as it makes
+        } | ({DECODING: self.batch / step(self.batch, self.batch)} if self.recurrent else {})

@@ -1,11 +1,11 @@
 """What a benchmark of one model consists of."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -22,18 +22,17 @@ class Measure(NamedTuple):
 
 
 Figures = dict[Measure, float]
+ROUNDS = 3  # batches of requests in a run under load
 
 
 @dataclass
 class Workload:
+    loaded: ClassVar[Measure]
     geometry: dict[str, Any]
     device: str
     dtype: torch.dtype
+    batch: int
     recording: Path | None = None
-
-    @property
-    def batch(self) -> int:
-        return 256 if self.device == "cuda" else 4
 
     def make_peer(self) -> Any:
         """transformers' model. Its seed gives the same weights each time."""
@@ -49,7 +48,11 @@ class Workload:
     async def time_ours(self, client: AsyncClient, model: str) -> Figures:
         raise NotImplementedError
 
-    def time_peer(self, peer: Any, compiled: bool) -> Figures:
+    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
+        """A function that runs this many batches of the load with no server, and gives their rate."""
+        raise NotImplementedError
+
+    def time_transformers(self, compiled: bool) -> Figures:
         raise NotImplementedError
 
     def floor(self, program: Program, page_size: int, ceilings: Ceilings) -> Figures:

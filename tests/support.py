@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 
 import av
-import jiwer
 import numpy as np
 import torch
 import transformers
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
+from benchmarks import accuracy
 from benchmarks.parity import relative_error
 from tidehorn.manifest import engine_folder
 from tidehorn_build.build import build
@@ -58,9 +58,7 @@ def words(text):
 
 
 def word_error_rate(truths, texts):
-    """In percent, after Whisper's English normaliser."""
-    normalize = transformers.WhisperTokenizer.from_pretrained(checkpoint("openai/whisper-tiny")).normalize
-    return 100 * jiwer.wer(list(map(normalize, truths)), list(map(normalize, texts)))
+    return accuracy.word_error_rate(checkpoint("openai/whisper-tiny"), truths, texts)
 
 
 def tensors(inputs, library=grpc):

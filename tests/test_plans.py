@@ -9,6 +9,11 @@ from tidehorn.manifest import Manifest
 from tidehorn.program import Program
 
 TRT_DTYPES = {"float16": "HALF", "float32": "FLOAT", "bfloat16": "BF16", "int32": "INT32"}
+TRT_DTYPES |= {"int8": "INT8", "uint8": "INT4", "float8_e4m3fn": "FP8"}
+
+
+def shape(weight):
+    return (weight.shape[0], 2 * weight.shape[1]) if weight.dtype == "uint8" else weight.shape
 
 
 def check_plans(folder):
@@ -22,10 +27,10 @@ def check_plans(folder):
             *map(network.get_output, range(network.num_outputs)),
         ]
         assert [(tensor.name, tensor.dtype.name, tuple(tensor.shape)) for tensor in found] == [
-            (tensor, TRT_DTYPES[spec.dtype], spec.shape if tensor in block.weights else (-1, *spec.shape))
+            (tensor, TRT_DTYPES[spec.dtype], shape(spec) if tensor in block.weights else (-1, *spec.shape))
             for tensor, spec in (block.inputs | block.weights | block.outputs).items()
         ]
-        profiles = [[shape[0] for shape in profile.get_shape("x0")] for profile in definition.profiles]
+        profiles = [[each[0] for each in profile.get_shape("x0")] for profile in definition.profiles]
         assert profiles == [[size] * 3 for size in sizes]
         plan = plans.plan_path(path).read_bytes()
         assert all(tensor.name.encode() in plan for tensor in found)

@@ -83,18 +83,25 @@ def test_selective_scan(kernel_device, kernel_dtype, spans):
 
 @pytest.mark.parametrize(
     "heads, dim, size, groups, limits, deferred, state_dtype",
-    [(2, 64, 128, 1, (0, 1e30), 4, "float16"), (4, 24, 12, 2, (0.02, 0.1), 4, "float32"), (1, 16, 16, 1, (0, 9), 1, "float32")],
+    [
+        (2, 64, 128, 1, (0, 1e30), 4, "float16"),
+        (4, 24, 12, 2, (0.02, 0.1), 4, "float32"),
+        (1, 16, 16, 1, (0, 9), 1, "float32"),
+    ],
 )
 def test_chunked_scan(kernel_device, kernel_dtype, heads, dim, size, groups, limits, deferred, state_dtype):
     """Singles wait and are folded in, by each other and by chunks, and start from the gaps that chunks leave."""
     mixer = ChunkedScan("s", dim, size, groups, *limits, deferred, state_dtype=state_dtype)
     oracle = replace(mixer, state_dtype="float32")
     width, positions, states = heads * dim + 2 * groups * size, [0, 0], {}
-    a, d, dt_bias = (each.to(kernel_device) for each in (-torch.rand(heads), torch.randn(heads), torch.randn(heads) - 2))
+    a, d, dt_bias = (
+        each.to(kernel_device) for each in (-torch.rand(heads), torch.randn(heads), torch.randn(heads) - 2)
+    )
     for lengths in zip([1, 1, 1, 1, 1, 1, 67, 1, 1], [130, 1, 1, 1, 3, 1, 2, 1, 2]):
         batch, tokens, _ = make_batch(kernel_device, list(zip(positions, lengths)), page_size=999, padding=1)
         convolved, projected = (
-            torch.randn(tokens + 1, n, device=kernel_device).to(kernel_dtype) for n in (width, heads * dim + width + heads)
+            torch.randn(tokens + 1, n, device=kernel_device).to(kernel_dtype)
+            for n in (width, heads * dim + width + heads)
         )
         results = []
         for form in mixer.tuned, oracle.plain:

@@ -73,7 +73,7 @@ class Device:
         copy = tensor.to("cpu", non_blocking=True, copy=True)
         return Download(copy, torch.cuda.current_stream().record_event() if self.cuda else None)
 
-    def capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Graphs share memory, so `work` must write to standing buffers."""
         graph = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
@@ -87,12 +87,12 @@ class Device:
                 graph.capture_end()
         return graph
 
-    def prepare(self, work: Callable[..., None], *sizes: Hashable) -> None:
+    def prepare(self, work: Callable[..., object], *sizes: Hashable) -> None:
         """Makes `work(*sizes)` ready for `launch`."""
         if self.cuda:
             self._graphs[work, *sizes] = self.capture(partial(work, *sizes))
 
-    def launch(self, work: Callable[..., None], *sizes: Hashable) -> None:
+    def launch(self, work: Callable[..., object], *sizes: Hashable) -> None:
         if self.cuda:
             self._graphs[work, *sizes].replay()
         else:

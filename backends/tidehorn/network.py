@@ -38,7 +38,7 @@ class Network:
         self.program = Program.read(folder)
         if "fp8" in (self.manifest.formats.quantize, self.manifest.formats.kv_cache):
             device.require_fp8()
-        self._executors = self._open_executors()
+        self.executors = self._open_executors()
         # Triton loads models at once, and two that both saw the same free memory would both claim it.
         with locked(folder.parents[1]):
             self.weights = self._load_weights()
@@ -90,7 +90,7 @@ class Network:
         weights = [self.weights[name] for name in call.weights]
         by_size = self.manifest.executors[call.block]
         sizes = list(by_size)
-        bound = {name: self._executors[call.block, name].bind(weights) for name in set(by_size.values())}
+        bound = {name: self.executors[call.block, name].bind(weights) for name in set(by_size.values())}
         return lambda batch, *inputs: bound[by_size[bucket_for(len(inputs[0]), sizes)]](*inputs)
 
     def _link_mixer(self, call: Call) -> Callable[..., Sequence[Tensor]]:

@@ -35,7 +35,9 @@ def encode_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _node(name: str, *inputs: Tensor, like: Tensor, shape: Any = None, **attributes: int) -> Tensor:
     version = 1 if "::" in name else 21
-    return torch.onnx.ops.symbolic(name, inputs, attributes, dtype=like.dtype, shape=shape or like.shape, version=version)
+    return torch.onnx.ops.symbolic(
+        name, inputs, attributes, dtype=like.dtype, shape=shape or like.shape, version=version
+    )
 
 
 def _finish(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -91,7 +93,10 @@ class Int4Linear(Int8Linear):
 def declare_int4(graph: Any) -> None:
     for node in graph:
         if node.op_type == "DequantizeLinear" and "block_size" in node.attributes:
-            node.inputs[0].dtype, node.inputs[0].shape = type(node.inputs[0].dtype)(TensorProto.INT4), node.outputs[0].shape
+            node.inputs[0].dtype, node.inputs[0].shape = (
+                type(node.inputs[0].dtype)(TensorProto.INT4),
+                node.outputs[0].shape,
+            )
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,9 @@ class Fp8Linear(Int8Linear):
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         # TensorRT's FP8 product takes one constant scale for its inputs, so the tokens' scales stay outside it.
         sizes, one = scale_of(x, TOPS[FP8]), scales.new_ones(())
-        inputs = _node("QuantizeLinear", x / sizes, one, like=codes, shape=x.shape, output_dtype=TensorProto.FLOAT8E4M3FN)
+        inputs = _node(
+            "QuantizeLinear", x / sizes, one, like=codes, shape=x.shape, output_dtype=TensorProto.FLOAT8E4M3FN
+        )
         left, right = (_node("DequantizeLinear", each, one, like=one, shape=each.shape) for each in (inputs, codes))
         return _finish(left @ right.T * scales * sizes, x, bias)
 

@@ -83,6 +83,21 @@ def build(
 
 
 @app.command()
+def inspect(
+    name: Annotated[str | None, Argument(help="By default every model.")] = None, repository: Repository = REPOSITORY
+) -> None:
+    """Show how a model was built, and which executor runs each block."""
+    from tidehorn_build.repository import built_models, describe
+
+    chosen = [manifest for manifest in built_models(repository) if name in (None, manifest.name)]
+    if not chosen:
+        raise TidehornError(
+            f"{repository} has no built model{f' named {name}' if name else 's'}. Run `tidehorn build`."
+        )
+    print(*(describe(repository, manifest) for manifest in chosen), sep="\n\n")
+
+
+@app.command()
 def serve(
     repository: Repository = REPOSITORY,
     host: Annotated[str, Option(help="The address to listen on. The server has no authentication.")] = "127.0.0.1",

@@ -62,7 +62,9 @@ def quantise(formats: Formats, device: DeviceName, layers: Layers, name: str, re
 
 
 def check_applied(formats: Formats, program: Program) -> None:
-    mixers = {field for one in program.passes.values() for call in one.stages for field in getattr(call, "settings", ())}
+    mixers = {
+        field for one in program.passes.values() for call in one.stages for field in getattr(call, "settings", ())
+    }
     if formats.kv_cache and "cache" not in mixers:
         raise TidehornError("This model keeps no keys and values, so kv_cache does not apply. Try state_dtype.")
     if formats.state_dtype and "state_dtype" not in mixers:

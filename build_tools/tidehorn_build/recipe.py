@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ByteSize, Field, StrictBool, ValidationError
+from pydantic import ByteSize, Field, StrictBool, ValidationError
 
 from tidehorn.errors import TidehornError, explain
 from tidehorn.manifest import DeviceName, DtypeName, ExecutorName, Formats

@@ -1,5 +1,7 @@
 """What a model repository holds, and bringing it in line with its models.toml."""
 
+import json
+from itertools import groupby
 from pathlib import Path
 
 from tidehorn.manifest import Manifest, engine_folder
@@ -9,6 +11,21 @@ from tidehorn_build.recipe import read_listing
 
 def built_models(repository: Path) -> list[Manifest]:
     return [Manifest.read(path.parent) for path in sorted(repository.glob("*_engine/1/manifest.json"))]
+
+
+def describe(repository: Path, manifest: Manifest) -> str:
+    folder = engine_folder(repository, manifest.name)
+    size = sum((folder / name).stat().st_size for name in manifest.weight_files)
+    settings = manifest.model_dump(include={"device", "dtype", "streaming"})
+    settings |= manifest.formats.model_dump(exclude_none=True) | manifest.limits.model_dump(exclude_none=True)
+    lines = [f"{manifest.name}: {manifest.family} from {manifest.source}, {size / 2**30:.2f} GiB of weights"]
+    lines += [f"  {key} = {json.dumps(value)}" for key, value in settings.items()]
+    blocks = json.loads((folder / "program.json").read_bytes())["blocks"]  # `Program` would import PyTorch
+    for block, by_size in manifest.executors.items():
+        lines.append(f"  {block}: {' '.join(call['operator'] for call in blocks[block]['calls'])}")
+        for executor, sizes in groupby(by_size, by_size.__getitem__):
+            lines.append(f"    {executor} for {', '.join(map(str, sizes))}")
+    return "\n".join(lines)
 
 
 def build_listed(repository: Path) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tidehorn.decoding import choice
 from tidehorn.decoding.layout import Layout
@@ -82,6 +83,8 @@ class Runner:
         tokens = bucket_for(step.tokens, self.token_sizes) if device.tuned else step.tokens
         if any(row.sequence.tap for row in step.singles + step.chunks):
             self._forward(tokens, bool(step.chunks), partial(_show, step))  # a graph has no place for a call
+        elif any(row.sequence.logits is not None for row in step.singles + step.chunks):
+            self._keep_logits(step, self._forward(tokens, bool(step.chunks)))
         else:
             device.launch(self._forward, tokens, bool(step.chunks))
         branching = any(row.sequence.sampling.branching for row in step.choosing)
@@ -113,12 +116,21 @@ class Runner:
         tokens = np.concatenate([sequence.tokens for sequence in sequences], dtype=np.int32)
         self.history.view(-1)[upload(places)] = upload(tokens)
 
-    def _forward(self, size: int, chunked: bool, tap: Tap | None = None) -> None:
+    def _forward(self, size: int, chunked: bool, tap: Tap | None = None) -> Tensor:
         batch = self.layout.batch(size, chunked)
         tokens = self.history[self.layout.fields["seats"][:size], batch.positions]
         hidden = self.network.run("decode", batch, tokens, batch.positions, tap=tap)
         last = self.layout.fields["choices"][:size, 0]
         torch.index_select(hidden, 0, last, out=self._hidden[: len(last)])
+        return hidden
+
+    def _keep_logits(self, step: Step, hidden: Tensor) -> None:
+        rows = step.singles + step.chunks
+        for row, own in zip(rows, hidden[: step.tokens].split([row.length for row in rows])):
+            for run in own.split(self.row_sizes[-1]) if row.sequence.logits is not None else ():
+                padded = pad(run, (0, 0, 0, bucket_for(len(run), self.row_sizes) - len(run)))
+                logits = self.network.run("head", None, padded)[: len(run), : self.logits.shape[1]]
+                row.sequence.logits.append(logits.float().cpu())
 
     def _head(self, size: int) -> None:
         self._padded_logits[:size] = self.network.run("head", None, self._hidden[:size])

@@ -140,7 +140,7 @@ class Scheduler:
             return self._inherit(sequence, sequence.parent, step)
         if not self.seats.available or sequence.awaited:
             return False
-        reused = self._find_prefix(sequence) if self.reuse_prefixes else []
+        reused = self._find_prefix(sequence) if self.reuse_prefixes and sequence.logits is None else []
         missing = self._pages_for(len(sequence.tokens)) - len(reused)
         revived = sum(not self.pages.holders(page) for page in reused)
         spare = self.pages.available - missing - revived

@@ -33,6 +33,7 @@ class Sequence:
     tap: Callable[[str, int, Any], None] | None = None  # is shown each mixer's name, a position, and inputs from there
     parent: "Sequence | None" = None  # whose state it will start from, if that is still there
     log_probs: list[float] = field(default_factory=list)
+    logits: list[Any] | None = None  # if a list, it is given the logits [tokens, vocabulary] of the prompt, in runs
 
     # Set by the scheduler.
     finish_reason: str = ""  # "stop", "length" or "branch", or "error" and "cancelled" when ended from outside

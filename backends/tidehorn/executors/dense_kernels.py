@@ -29,7 +29,12 @@ def normalise(
 @triton.jit
 def activated(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> Any:
     if KIND == "gelu":
-        x = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
+        # A fit to log2 of the normal distribution's tail. GELU is then within 5e-7, for a third of the work of `erf`.
+        size = tl.minimum(tl.abs(x), 6.0)
+        tail = (
+            (((-0.00047331174 * size + 0.0070845705) * size - 0.051827406) * size - 0.45999243) * size - 1.1507879
+        ) * size
+        x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - size * tl.exp2(tail - 1.0000376)
     if KIND == "swiglu":
         x = x * tl.sigmoid(x) * up
     return x
@@ -114,7 +119,9 @@ def _activation(
         tl.store(scales + token + tl.zeros([1, 1], tl.int32), scale)
     for part in tl.static_range(PARTS):
         result = parts[part] if scales is None else encode(parts[part], scale, y.dtype.element_ty)
-        tl.store(y + token * WIDTH + column + part * BLOCK, result.to(y.dtype.element_ty), column + part * BLOCK < WIDTH)
+        tl.store(
+            y + token * WIDTH + column + part * BLOCK, result.to(y.dtype.element_ty), column + part * BLOCK < WIDTH
+        )
 
 
 def activate(activation: Activation | None, x: Tensor, fp8: bool = False) -> Any:

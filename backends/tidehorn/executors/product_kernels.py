@@ -40,7 +40,9 @@ def _unpack(
         pairs = tl.load(codes + row * (IN // 2) + byte, (row < OUT) & (byte < IN // 2), 0).to(tl.int8, bitcast=True)
         sizes = tl.load(scales + row * (IN // GROUP) + group, (row < OUT) & (group < IN // GROUP), 0.0)
         levels = tl.join(widen(pairs << 4 >> 4, DTYPE), widen(pairs >> 4, DTYPE))
-        weights = (levels.reshape(row.shape[0], BLOCK_K // GROUP, GROUP) * sizes[:, :, None]).reshape(row.shape[0], BLOCK_K)
+        weights = (levels.reshape(row.shape[0], BLOCK_K // GROUP, GROUP) * sizes[:, :, None]).reshape(
+            row.shape[0], BLOCK_K
+        )
     return weights
 
 
@@ -65,7 +67,10 @@ def _part_product(
     BLOCK_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program takes BLOCK_N outputs over SHARE columns. The weights are the operand that stays in registers."""
-    row, token = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None], tl.arange(0, BLOCK_M)[None, :]
+    row, token = (
+        tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None],
+        tl.arange(0, BLOCK_M)[None, :],
+    )
     total = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     follow()
     for offset in range(0, SHARE, BLOCK_K):

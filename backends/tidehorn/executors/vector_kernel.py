@@ -20,34 +20,63 @@ PACKED = {torch.int8: 4, torch.uint8: 8}  # codes in a 32-bit word
 
 
 @triton.jit
-def _deal(vector: tl.tensor, PACK: tl.constexpr) -> Any:
-    """[1, columns] to PACK vectors [1, words], of which the nth has the columns that are nth in their word."""
-    hands = (vector,)
-    for level in tl.static_range(PACK // 4 + 1):
+def _load_vector(vector: tl.tensor, IN: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr) -> Any:
+    """[1, BLOCK], such that a thread holds the RUN columns whose weights it holds. One load would give it eight."""
+    if RUN <= 8:
+        column = tl.arange(0, BLOCK)[None, :]
+        whole = tl.load(vector + column, column < IN, 0.0)
+    else:
+        SIZE: tl.constexpr = 16 * 8 // vector.dtype.element_ty.primitive_bitwidth
+        start, pieces = tl.arange(0, BLOCK // RUN)[:, None] * RUN, ()
+        for index in tl.static_range(RUN // SIZE):
+            pieces += (tl.load(vector + start + index * SIZE + tl.arange(0, SIZE)[None, :], start < IN, 0.0),)
+        for index in tl.static_range(0, 2 * RUN // SIZE - 2, 2):
+            pieces += (
+                tl.join(pieces[index], pieces[index + 1])
+                .permute(0, 2, 1)
+                .reshape(BLOCK // RUN, 2 * pieces[index].shape[1]),
+            )
+        whole = pieces[2 * RUN // SIZE - 2].reshape(1, BLOCK)
+    return whole
+
+
+@triton.jit
+def _deal(x: tl.tensor, LEVELS: tl.constexpr) -> Any:
+    """Deals the columns of x in turn to 2 ** LEVELS hands."""
+    hands = (x,)
+    for level in tl.static_range(LEVELS):
         evens, odds = (), ()
         for index in tl.static_range(1 << level):
-            even, odd = tl.split(tl.reshape(hands[index], [1, vector.shape[1] >> level + 1, 2]))
-            evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005
+            even, odd = hands[index].reshape(x.shape[0], x.shape[1] >> level + 1, 2).split()
+            evens += (even,)
+            odds += (odd,)
         hands = evens + odds
     return hands
 
 
 @triton.jit
+def _term(word: tl.tensor, x: tl.tensor, BIT: tl.constexpr, BITS: tl.constexpr) -> Any:
+    """x times the code at BIT, times 2 ** -49. Masked out, a code is a subnormal FP32, so it needs no conversion."""
+    SHIFT: tl.constexpr = 0 if BIT < 24 else 8
+    code = (word >> SHIFT & (1 << BITS) - 1 << BIT - SHIFT).to(tl.float32, bitcast=True)
+    return code * (x * 2.0 ** (100 + SHIFT - BIT))
+
+
+@triton.jit
 def _multiply(weights: tl.tensor, scales: tl.tensor, vector: tl.tensor, PACK: tl.constexpr) -> Any:
-    """Sums [rows]. A code that is masked out of its word is a subnormal FP32, so it needs no conversion."""
+    """Sums [rows]."""
     if PACK == 1:
         terms = (weights.to(tl.float16) if weights.dtype.is_fp8() else weights).to(tl.float32) * vector
     else:
         BITS: tl.constexpr = 32 // PACK
-        hands, unsigned = _deal(vector, PACK), weights ^ (-0x77777778 if PACK == 8 else -0x7F7F7F80)
+        words, hands = _deal(weights ^ (-0x77777778 if PACK == 8 else -0x7F7F7F80), 2), _deal(vector, 3 + PACK // 4)
         total = hands[0]
-        for index in tl.static_range(1, PACK):
+        for index in tl.static_range(1, 4 * PACK):
             total += hands[index]
-        terms = tl.broadcast_to(total * -(2.0 ** (BITS - 1 - 49)), weights.shape)  # all sums are 2**-49 of the truth
-        for index in tl.static_range(PACK):
-            word = unsigned if index < PACK // 2 else unsigned >> 16
-            code = (word & ((1 << BITS) - 1 << index * BITS % 16)).to(tl.float32, bitcast=True)
-            terms += code * (hands[index] * 2.0 ** (100 - index * BITS % 16))
+        # This takes off what made the codes unsigned.
+        terms = tl.broadcast_to(total * -(2.0 ** (BITS - 1 - 49)), words[0].shape)
+        for index in tl.static_range(4 * PACK):
+            terms += _term(words[index // PACK], hands[index], index % PACK * BITS, BITS)
     if PACK == 8:
         terms *= scales
     sums = tl.sum(terms, 1) * (1.0 if PACK == 1 else 2.0**49)
@@ -63,7 +92,8 @@ def _fetch(
     live = rows[:, None] & (word < IN // PACK)
     weights = tl.load(weight + row[:, None] * (IN // PACK) + word, live, 0.0, eviction_policy="evict_first")
     if PACK == 8:
-        sizes = tl.load(scales + row[:, None] * (IN // GROUP) + word // (GROUP // PACK), live, 0.0)
+        group = tl.arange(0, BLOCK // 32)[None, :] * 32 // GROUP  # of each thread's four words
+        sizes = tl.load(scales + row[:, None] * (IN // GROUP) + group, rows[:, None] & (group < IN // GROUP), 0.0)
     elif scales is not None:
         sizes = tl.load(scales + row, rows, 0.0)
     else:
@@ -82,15 +112,16 @@ def _vector_product(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, BLOCK)[None, :]
     rows, columns = row < OUT if OUT % ROWS else tl.full([ROWS], True, tl.int1), column < IN
+    RUN: tl.constexpr = 128 * PACK // weight.dtype.element_ty.primitive_bitwidth
     first, first_scales, first_bias = _fetch(weight, scales, bias, row, rows, IN, PACK, BLOCK)
     if KIND == "swiglu":
         second, second_scales, second_bias = _fetch(weight, scales, bias, row + OUT, rows, IN, PACK, BLOCK)
     if gain is not None:
-        gains = tl.load(gain + column, columns, 0.0)
+        gains = _load_vector(gain, IN, BLOCK, RUN)
     if shift is not None:
-        shifts = tl.load(shift + column, columns, 0.0)
+        shifts = _load_vector(shift, IN, BLOCK, RUN)
     follow()
-    vector = tl.load(x + column, columns, 0.0).to(tl.float32)
+    vector = _load_vector(x, IN, BLOCK, RUN).to(tl.float32)
     if residual is not None:
         carried = tl.load(residual + row, rows, 0.0)
     if gain is not None:

@@ -131,7 +131,9 @@ def attend(batch: Batch, cache: Cache, queries: Tensor, causal: bool, window: in
     kv_heads, page_size = cache.values.shape[2:4]
     mixed = queries.new_empty(count, heads * dim)
     block_d = max(16, triton.next_power_of_2(dim))
-    block_n = max(16, min(KEYS, 256 * KEYS // (block_d * queries.itemsize)))  # three stages of keys and values fit in 99 KB
+    block_n = max(
+        16, min(KEYS, 256 * KEYS // (block_d * queries.itemsize))
+    )  # three stages of keys and values fit in 99 KB
     scale = 1.4426950408889634 / dim**0.5  # the kernel works in powers of two
     rows = len(batch.singles)
     splits = max(1, min(MAX_SPLITS, PROGRAMS // max(1, rows * kv_heads)))

@@ -28,7 +28,11 @@ class Cache(NamedTuple):
         """[2, heads, length, head_dim], with several entries end to end."""
 
         def take(state: Tensor) -> Tensor:
-            return state[entries] if isinstance(entries, int) else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
+            return (
+                state[entries]
+                if isinstance(entries, int)
+                else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
+            )
 
         values = take(self.values)
         return (values if self.scales is None else values.float().mul_(take(self.scales)[..., None])).to(dtype)

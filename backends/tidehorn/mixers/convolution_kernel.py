@@ -10,6 +10,8 @@ from tidehorn.mixers.base import TILE, Batch
 from tidehorn.mixers.spans import read_span
 from tidehorn.overlap import OVERLAP
 
+TILED = 64, 4
+
 
 @triton.jit
 def _inputs(
@@ -60,7 +62,7 @@ def _convolve(
 def convolve(batch: Batch, recent: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     channels = x.shape[1]
     mixed = x.new_empty(x.shape)
-    for spans, block_t, block_c, warps in (batch.singles, 1, 256, 1), (batch.tiles, TILE, 64, 4):
+    for spans, block_t, block_c, warps in (batch.singles, 1, 256, 1), (batch.tiles, TILE, *TILED):
         if len(spans):
             _convolve[triton.cdiv(channels, block_c), len(spans)](
                 x, recent, taps, bias, mixed, spans, x.stride(0), channels, len(taps), silu,
