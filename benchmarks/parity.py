@@ -56,9 +56,6 @@ def round_weights(peer: Any, network: Network) -> Any:
 
 
 def allowed_error(formats: Formats) -> float:
-    """Both sides round to 16 bits, in different places, and transformers keeps its activations and caches in those.
-
-    Random weights pass rounding on from layer to layer far more than trained ones do. Wrong logits are off by 140%.
-    """
-    inputs = 0.25 if formats.quantize == "fp8" else 0.08 * (bool(formats.quantize) and not torch.cuda.is_available())
-    return 0.02 + inputs + {None: 0, "int8": 0.03, "fp8": 0.12}[formats.kv_cache]
+    """Both sides round to 16 bits, in different places, and transformers keeps its activations and caches in those."""
+    inputs = 0.12 if formats.quantize == "fp8" else 0.05 * (bool(formats.quantize) and not torch.cuda.is_available())
+    return 0.02 + inputs + {None: 0, "int8": 0.01, "fp8": 0.04}[formats.kv_cache]

@@ -43,6 +43,17 @@ def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], toke
 class TextWorkload(Workload):
     loaded = LOADED
 
+    def make_peer(self) -> Any:
+        """Each layer adds a little to the residual, as in a trained model. Otherwise 32 random layers would amplify
+        FP8's rounding to half the size of the logits, and a check could not tell it from a fault."""
+        peer = super().make_peer()
+        for name, weight in () if self.recurrent else peer.named_parameters():
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                weight.data /= (2 * peer.config.num_hidden_layers) ** 0.5
+            if "embed_tokens" in name:
+                weight.data /= peer.config.initializer_range
+        return peer
+
     def write_checkpoint(self, peer: Any, folder: Path) -> None:
         checkpoints.write_text(peer, folder)
 

@@ -18,7 +18,9 @@ from tests.test_text_families import GPU, PROMPTS
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.device import Device
 from tidehorn.errors import TidehornError
+from tidehorn.executors.eager import Eager
 from tidehorn.network import Network
+from tidehorn.program import Block, Call, Spec
 from tidehorn.quantised import CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear
 from tidehorn.speech.engine import SpeechEngine
 from tidehorn_build import quantisation
@@ -156,3 +158,22 @@ def test_whisper_tiny_keeps_its_word_accuracy(tmp_path, server, librispeech, opt
         alone, _ = asyncio.run(accuracy.transcribe(own.grpc, paths[:8], clients=1))
     print(f"{options}: WER {rates[0]:.2f}%, and {rates[1]:.2f}% unquantised")
     assert 100 - rates[0] >= kept * (100 - rates[1]) and word_error_rate(truths[:8], alone) < 2 * rates[1]
+
+
+@pytest.mark.skipif(CUDA, reason="needs the interpreter")
+def test_one_token_in_fp8_after_an_activation():
+    """The fused executor hands FP8 from kernel to kernel, but its one-token product makes its own."""
+    from tidehorn.executors.fused import Fused
+
+    specs = {"x": Spec(dtype="float16", shape=(64,))}
+    block = Block(
+        inputs=specs,
+        weights={"w": Spec(dtype="float8_e4m3fn", shape=(16, 64)), "s": Spec(dtype="float32", shape=(16,))},
+        outputs={"y": Spec(dtype="float16", shape=(16,))},
+        calls=[
+            Call(operator="Activation", settings={"kind": "gelu"}, inputs=["x"], output="v"),
+            Call(operator="Fp8Linear", settings={}, inputs=["v", "w", None, "s"], output="y"),
+        ],
+    )
+    x, weights = torch.randn(1, 64).half(), Fp8Linear().encode(torch.randn(16, 64), torch.half)
+    assert relative_error(*(kind(block).bind(weights)(x)[0] for kind in (Fused, Eager))) < 0.02

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tidehorn.code_kernels import encode, scale_of
+from tidehorn.kernel_parts import encode, scale_of, silu
 from tidehorn.operators import Activation, Norm
 from tidehorn.overlap import OVERLAP, follow
 from tidehorn.quantised import FP8
 
-ROW_SHARE = 1024  # values for each warp
+ROW_SHARE = 512  # values for each warp
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def activated(x: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> Any:
         ) * size
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - size * tl.exp2(tail - 1.0000376)
     if KIND == "swiglu":
-        x = x * tl.sigmoid(x) * up
+        x = silu(x) * up
     return x
 
 
@@ -128,7 +128,7 @@ def activate(activation: Activation | None, x: Tensor, fp8: bool = False) -> Any
     kind = activation.kind if activation else ""
     width = x.shape[-1] // (2 if kind == "swiglu" else 1)
     result, y, scales = _result(x, width, x.dtype, fp8)
-    warps = min(16, triton.next_power_of_2(width // (2 * ROW_SHARE) + 1)) if fp8 else 2
+    warps = min(16, triton.next_power_of_2(width // (4 * ROW_SHARE) + 1)) if fp8 else 2
     blocks = triton.cdiv(width, 512 * warps)  # a scale needs its whole row
     _activation[y.numel() // width, 1 if fp8 else blocks](
         x, y, scales, width, kind, 512 * warps, blocks if fp8 else 1, num_warps=warps, launch_pdl=OVERLAP

@@ -16,8 +16,8 @@ from tidehorn.quantised import Fp8Linear
 class _Fuser:
     """Takes a block's calls from the front, in runs that one kernel can do."""
 
-    def __init__(self, block: Block) -> None:
-        self.block, self.calls = block, list(block.calls)
+    def __init__(self, block: Block, one_token: bool) -> None:
+        self.block, self.calls, self.one_token = block, list(block.calls), one_token
 
     def _is(self, index: int, kind: type[Operator]) -> bool:
         return index < len(self.calls) and isinstance(Operator.of(self.calls[index]), kind)
@@ -31,7 +31,7 @@ class _Fuser:
 
     def _wants_fp8(self, call: Call) -> bool:
         """Whether the call that was just taken can make its result FP8, for the product after it."""
-        return call.settings.get("groups", 1) == 1 and self._feeds_only(call.output, 0, Fp8Linear)
+        return not self.one_token and call.settings.get("groups", 1) == 1 and self._feeds_only(call.output, 0, Fp8Linear)
 
     def _vector_product(self) -> Instruction | None:
         first = self.calls[0]
@@ -72,14 +72,14 @@ class _Fuser:
             return Instruction(form, call.inputs, [call.output])
         return Instruction(operator.tuned, call.inputs, [call.output])
 
-    def instructions(self, one_token: bool) -> Iterator[Instruction]:
+    def instructions(self) -> Iterator[Instruction]:
         while self.calls:
-            yield (one_token and self._vector_product()) or self._any_size()
+            yield (self.one_token and self._vector_product()) or self._any_size()
 
 
 class Fused:
     def __init__(self, block: Block) -> None:
-        self.many, self.one = (Eager(block, list(_Fuser(block).instructions(one))) for one in (False, True))
+        self.many, self.one = (Eager(block, list(_Fuser(block, one).instructions())) for one in (False, True))
 
     def _run(self, weights: Sequence[Tensor], *inputs: Tensor) -> list[Tensor]:
         one_token = len(inputs[0]) == 1 and inputs[0].ndim < 3

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tidehorn import quantised
-from tidehorn.code_kernels import widen
+from tidehorn.kernel_parts import widen
 from tidehorn.executors.dense_kernels import Fp8Rows, activate
 from tidehorn.overlap import OVERLAP, follow
 
 GROUP = tl.constexpr(quantised.GROUP)
 FEW_TOKENS = 128  # with more, arithmetic is the limit, and it pays to expand the weights for cuBLAS
-BLOCK_N, BLOCK_K, PROGRAMS, STAGES = 64, 128, 512, 3
+BLOCK_N, BLOCK_K = 64, 128
 
 
 def fp8_product(x: Tensor | Fp8Rows, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
@@ -106,12 +106,12 @@ def packed_product(x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor
         )
         return linear(x, weight, bias)
     blocks, block_m = triton.cdiv(outputs, BLOCK_N), max(16, triton.next_power_of_2(count))
-    wanted = max(1, min(PROGRAMS // blocks, width // (8 * block_m)))  # the parts must stay smaller than the weights
+    wanted = max(1, min((1024 if block_m == 16 else 256) // blocks, width // (8 * block_m)))  # the parts must stay smaller than the weights
     share = triton.cdiv(width, wanted * BLOCK_K) * BLOCK_K
     parts = x.new_empty(count, triton.cdiv(width, share), outputs, dtype=torch.float32)
     _part_product[blocks, parts.shape[1]](
         x, codes, scales, parts, count, outputs, width, share, block_m, BLOCK_N, BLOCK_K,
-        num_warps=BLOCK_N // 16, num_stages=STAGES, launch_pdl=OVERLAP,
+        num_warps=4, num_stages=3, launch_pdl=OVERLAP,
     )  # fmt: skip
     y = x.new_empty(*x.shape[:-1], outputs)
     _add_parts[count, triton.cdiv(outputs, 512)](parts, bias, y, outputs, parts.shape[1], 512, launch_pdl=OVERLAP)

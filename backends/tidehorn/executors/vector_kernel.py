@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from tidehorn import quantised
-from tidehorn.code_kernels import encode, scale_of
+from tidehorn.kernel_parts import encode, scale_of
 from tidehorn.executors.dense_kernels import activated, normalise
 from tidehorn.operators import Activation, Norm
 from tidehorn.overlap import OVERLAP, follow
 
-TILE_BYTES, WARPS = 32768, 4  # of weights, which one program holds in registers
+WARP_BYTES, PROGRAMS = 8192, 600  # the weights that one warp holds in registers, and how many programs fill a GPU
 GROUP = tl.constexpr(quantised.GROUP)
 PACKED = {torch.int8: 4, torch.uint8: 8}  # codes in a 32-bit word
 
@@ -150,10 +150,12 @@ def vector_product(
     outputs, block = len(weight) // halves, triton.next_power_of_2(width)
     y = next(like for like in (residual, gain, x) if like is not None).new_empty(1, outputs)
     row_bytes = halves * triton.next_power_of_2(weight[0].nbytes)
-    rows = max(1, min(TILE_BYTES // row_bytes, triton.next_power_of_2(outputs // 512 + 1)))
+    warps = min(32, max(4, block // 2048))
+    tile = WARP_BYTES * (warps if pack > 1 else 4)  # packed weights need more rows to pay for preparing the vector
+    rows = max(1, min(tile // row_bytes, triton.next_power_of_2(triton.cdiv(outputs, PROGRAMS))))
     _vector_product[triton.cdiv(outputs, rows),](
         x, gain, shift, residual, weight.view(torch.int32) if pack > 1 else weight, bias, scales, y,
         outputs, width, norm and norm.rms, norm and norm.eps, kind, pack, rows, block,
-        num_warps=min(32, max(WARPS, block // 2048)), launch_pdl=OVERLAP,
+        num_warps=warps, launch_pdl=OVERLAP,
     )  # fmt: skip
     return y

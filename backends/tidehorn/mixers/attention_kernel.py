@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tidehorn.code_kernels import widen
+from tidehorn.kernel_parts import widen
 from tidehorn.mixers.base import TILE, Batch
 from tidehorn.mixers.cache import Cache
 from tidehorn.mixers.spans import read_span
@@ -16,7 +16,6 @@ from tidehorn.overlap import OVERLAP
 # A few single tokens cannot fill the GPU, so their keys are split among up to MAX_SPLITS programs each.
 PROGRAMS, MAX_SPLITS = 1024, 32
 LIFT = tl.constexpr(64.0)  # keeps a weight times its value's scale clear of FP16's underflow, and cannot overflow
-STAGES, WARPS, KEYS = 3, 4, 64
 
 
 @triton.jit
@@ -43,7 +42,7 @@ def _attend(
     used = live[:, None] & (channel < DIM)
 
     end = position + tl.minimum(length, BLOCK_M) if CAUSAL else PAGE
-    begin = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
+    begin = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW > 0 else 0
     share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), 2 * BLOCK_N) * (2 * BLOCK_N)
     splits = tl.cdiv(end - begin, share)
     if tl.program_id(2) >= splits:
@@ -57,31 +56,33 @@ def _attend(
     total = tl.zeros([BLOCK_M], tl.float32)
     result = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     for start in range(low, high, BLOCK_N):
-        key = start + tl.arange(0, BLOCK_N)
+        run = tl.arange(0, BLOCK_N)
+        key = start + run
         there = key < high
         visible = there[None, :]
-        if CAUSAL:
-            entry = tl.load(pages + page_list + key // PAGE, there, 0).to(tl.int64)
-            place = (entry * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE
-            if not SINGLE:
-                distance = (position + offset)[:, None] - key[None, :]
-                visible = visible & (distance >= 0)
-                if WINDOW > 0:
-                    visible = visible & (distance < WINDOW)
-        else:
-            place = (source * (2 * KV_HEADS) + kv_head) * PAGE + key
-        address = cache + place[:, None] * DIM + channel
+        if CAUSAL and (WINDOW > 0 or not SINGLE):
+            distance = (position + offset)[:, None] - key[None, :]
+            visible = visible & (distance >= 0)
+            if WINDOW > 0:
+                visible = visible & (distance < WINDOW)
+        if CAUSAL and PAGE % BLOCK_N:
+            entries = tl.load(pages + page_list + key // PAGE, there, 0).to(tl.int64)
+            base, place = kv_head * PAGE, entries * (2 * KV_HEADS * PAGE) + key % PAGE
+        else:  # the keys lie in one entry, which saves most of the work on their addresses
+            entry = tl.load(pages + page_list + start // PAGE).to(tl.int64) if CAUSAL else source
+            base, place = (entry * (2 * KV_HEADS) + kv_head) * PAGE + tl.multiple_of(start % PAGE, BLOCK_N), run
+        address = cache + base * DIM + (place[:, None] * DIM + channel)
         k = tl.load(address, there[:, None] & (channel < DIM), 0.0)
         v = tl.load(address + KV_HEADS * PAGE * DIM, there[:, None] & (channel < DIM), 0.0)
         score = tl.dot(q, widen(tl.trans(k), q.dtype), input_precision="ieee") * SCALE
         if scales is not None:
-            score *= tl.load(scales + place, there, 0.0)[None, :]
+            score *= tl.load(scales + base + place, there, 0.0)[None, :]
         score = tl.where(visible, score, float("-inf"))
         higher = tl.maximum(peak, tl.max(score, 1))
         weight, fade = tl.exp2(score - higher[:, None]), tl.exp2(peak - higher)
         total = total * fade + tl.sum(weight, 1)
         if scales is not None:
-            weight *= tl.load(scales + place + KV_HEADS * PAGE, there, 0.0)[None, :] * LIFT
+            weight *= tl.load(scales + base + place + KV_HEADS * PAGE, there, 0.0)[None, :] * LIFT
         result = tl.dot(weight.to(q.dtype), widen(v, q.dtype), result * fade[:, None], input_precision="ieee")
         peak = higher
     result = result / total[:, None] / (1 if scales is None else LIFT)
@@ -131,24 +132,25 @@ def attend(batch: Batch, cache: Cache, queries: Tensor, causal: bool, window: in
     kv_heads, page_size = cache.values.shape[2:4]
     mixed = queries.new_empty(count, heads * dim)
     block_d = max(16, triton.next_power_of_2(dim))
-    block_n = max(
-        16, min(KEYS, 256 * KEYS // (block_d * queries.itemsize))
-    )  # three stages of keys and values fit in 99 KB
     scale = 1.4426950408889634 / dim**0.5  # the kernel works in powers of two
     rows = len(batch.singles)
     splits = max(1, min(MAX_SPLITS, PROGRAMS // max(1, rows * kv_heads)))
     partials = torch.empty(max(1, rows * heads * splits), dim + 4, dtype=torch.float32, device=queries.device)
     group = triton.next_power_of_2(heads // kv_heads)
     block_s = max(1, min(triton.next_power_of_2(splits), 4096 // (group * block_d)))
-    for spans, single, block_m, grid in (
-        (batch.singles, True, max(16, group), (kv_heads, rows, splits)),
-        (batch.tiles, False, TILE, (heads, len(batch.tiles), 1)),
+    # Keys at a time, warps and stages. Three stages of keys and values fit in 99 KB. With programs to spare, small
+    # ones are faster, since each warp repeats the work on the scores.
+    keys = max(16, min(64, 16384 // (block_d * queries.itemsize)))
+    usual, crowded = (keys, 4, 3), (32, 1, 2) if causal else (2 * keys, 2, 3)
+    for spans, single, block_m, grid, (block_n, warps, stages) in (
+        (batch.singles, True, max(16, group), (kv_heads, rows, splits), crowded if splits == 1 and queries.itemsize == 2 else usual),
+        (batch.tiles, False, TILE, (heads, len(batch.tiles), 1), usual),
     ):
         if len(spans):
             _attend[grid](
                 queries, *cache, mixed, spans, batch.pages, partials, _arrivals(queries.device),
                 queries.stride(0), heads, kv_heads, dim, page_size,
                 scale, causal, window, single, block_m, block_n, block_d, group, block_s,
-                num_warps=WARPS, num_stages=STAGES, launch_pdl=OVERLAP,
+                num_warps=warps, num_stages=stages, launch_pdl=OVERLAP,
             )  # fmt: skip
     return mixed

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tidehorn.code_kernels import encode, scale_of
+from tidehorn.kernel_parts import encode, scale_of
 from tidehorn.mixers.cache import Cache
 from tidehorn.overlap import OVERLAP, follow
 

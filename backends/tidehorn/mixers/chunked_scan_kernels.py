@@ -15,7 +15,7 @@ from tidehorn.mixers.scan_kernel import gated, softplus
 from tidehorn.mixers.spans import read_span
 from tidehorn.overlap import OVERLAP
 
-SINGLE_WARPS, CHUNK_WARPS = 4, 4
+SINGLE_WARPS, CHUNK_WARPS = 2, 4
 PLACES = tl.constexpr(16)  # the most tokens that can wait
 
 
@@ -87,8 +87,7 @@ def _remains(step: tl.tensor, rate: tl.tensor) -> Any:
 
 
 @triton.jit
-def _fold(state: tl.tensor, step: tl.tensor, x: tl.tensor, b: tl.tensor, rate: tl.tensor) -> Any:
-    shares, fade = _remains(step, rate)
+def _fold(state: tl.tensor, shares: tl.tensor, fade: tl.tensor, x: tl.tensor, b: tl.tensor) -> Any:
     return tl.dot(tl.trans((x * shares[:, None]).to(x.dtype)), b, state * fade, input_precision="ieee")
 
 
@@ -105,7 +104,7 @@ def _scan_chunk(
     state = tl.load(kept, held & (position > 0), 0.0).to(tl.float32)
     waited, step_places, places = _waiting(recent, steps, seat, position % S.deferred, S)
     if position % S.deferred:
-        state = _fold(state, waited, _load(_x(places, waited > 0, S)), _load(_b(places, waited > 0, S)), rate)
+        state = _fold(state, *_remains(waited, rate), _load(_x(places, waited > 0, S)), _load(_b(places, waited > 0, S)))
     for start in range(0, length, BLOCK_T):
         token, there = first + start + lane, start + lane < length
         rows = convolved + token * (S.heads * S.dim + 2 * S.groups * S.size)
@@ -118,7 +117,7 @@ def _scan_chunk(
         y = tl.dot(within.to(x.dtype), x, y, input_precision="ieee")
         target, live = _x(mixed + token * (S.heads * S.dim), there, S)
         tl.store(target, gated(y + x * skip, gate), live)
-        state = _fold(state, step, x, b, rate)
+        state = _fold(state, *_remains(step, rate), x, b)
     tl.debug_barrier()
     tl.store(kept, state.to(states.dtype.element_ty), held)
     tl.store(step_places, 0.0, tl.arange(0, PLACES) < S.deferred - 1)
@@ -142,22 +141,29 @@ def _scan_single(
     row = convolved + first * (S.heads * S.dim + 2 * S.groups * S.size) + lane * 0
     step = tl.where(own, _step(projected, dt_bias, first, True, S), waited)
     rows = tl.where(own, row, places)
-    x, b = _load(_x(rows, (step > 0) | own, S)), _load(_b(rows, step > 0, S))
+    x, b = _load(_x(rows, lane <= count, S)), _load(_b(rows, lane <= count, S))
     c = _load(_b(row + S.groups * S.size, everywhere, S)).to(tl.float32)
     token, there = first + tl.arange(0, 1), tl.full([1], True, tl.int1)
     gate = _load(_x(projected + token * S.stride, there, S))
 
     shares, fade = _remains(step, rate)
     carried = tl.sum(state.reshape(S.block_d // PLACES, PLACES, S.block_n) * c[None], 2).reshape(1, S.block_d)
-    y = tl.sum(x * (tl.sum(b * c, 1) * shares + tl.where(own, skip, 0.0))[:, None], 0, keep_dims=True) + carried * fade
+    weight = (tl.sum(b * c, 1) * shares + tl.where(own, skip, 0.0))[:, None]
+    y = tl.sum(tl.where(((step > 0) | own)[:, None], x * weight, 0.0), 0, keep_dims=True) + carried * fade
     target, live = _x(mixed + token * (S.heads * S.dim), there, S)
     tl.store(target, gated(y, gate), live)
 
     if count == S.deferred - 1:
-        # Read again, from the cache, so that the usual path does not hold the state in the product's layout.
-        folded = _fold(tl.load(kept, held & (position > 0), 0.0, volatile=True).to(tl.float32), step, x, b, rate)
+        # A few channels at a time, from the cache, so that this rare path does not claim registers from the usual one.
         tl.debug_barrier()
-        tl.store(kept, folded.to(states.dtype.element_ty), held)
+        run_b = _load(_b(rows, step > 0, S))
+        for start in tl.range(0, S.dim, PLACES, num_stages=1):
+            offset, slot = start + tl.arange(0, PLACES), tl.arange(0, S.block_n)[None, :]
+            part = states + ((seat * S.heads + tl.program_id(0)) * S.dim + offset[:, None]) * S.size + slot
+            inside = (offset[:, None] < S.dim) & (slot < S.size)
+            run_x = tl.load(rows[:, None] + tl.program_id(0) * S.dim + offset[None, :], (step > 0)[:, None] & (offset[None, :] < S.dim), 0.0)
+            folded = _fold(tl.load(part, inside & (position > 0), 0.0).to(tl.float32), shares, fade, run_x, run_b)
+            tl.store(part, folded.to(states.dtype.element_ty), inside)
     else:
         if position == 0:
             tl.store(kept, 0.0, held)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tidehorn.kernel_parts import silu
 from tidehorn.mixers.base import Batch
 from tidehorn.mixers.spans import read_span
 from tidehorn.overlap import OVERLAP
@@ -20,7 +21,7 @@ def softplus(x: tl.tensor) -> Any:
 
 @triton.jit
 def gated(y: tl.tensor, gate: tl.tensor) -> Any:
-    return y * gate.to(tl.float32) * tl.sigmoid(gate.to(tl.float32))
+    return y * silu(gate.to(tl.float32))
 
 
 @triton.jit

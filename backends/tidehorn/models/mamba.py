@@ -36,7 +36,7 @@ class Mamba(Family):
     num_hidden_layers: int
     state_size: int = 16
     expand: int = 2
-    conv_kernel: int = Field(4, ge=2)
+    conv_kernel: int = Field(4, ge=2, le=17)
     time_step_rank: int | Literal["auto"] = "auto"
     use_bias: bool = False
     use_conv_bias: bool = True

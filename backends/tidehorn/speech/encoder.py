@@ -53,10 +53,10 @@ class Encoder:
             size = max(size for size in self._sizes if size <= len(queue))
             windows, sources, futures = zip(*(queue.popleft() for _ in range(size)))
             try:
-                padded = np.zeros((size, WINDOW_SAMPLES), np.int16)
-                for row, window in zip(padded, windows):
-                    row[: len(window)] = window
-                self._samples[:size].copy_(self.device.stage(padded), non_blocking=True)
+                padded = torch.empty(size, WINDOW_SAMPLES, dtype=torch.int16, pin_memory=self.device.cuda)
+                for row, window in zip(padded.numpy(), windows):
+                    row[: len(window)], row[len(window) :] = window, 0
+                self._samples[:size].copy_(padded, non_blocking=True)
                 self._sources[:size].copy_(self.device.stage(np.array(sources, np.int32)), non_blocking=True)
                 self.device.launch(self._encode, size)
                 download = self.device.download(self._sources)

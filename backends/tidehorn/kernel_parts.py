@@ -1,4 +1,4 @@
-"""How kernels turn values into 8-bit codes and back. `quantised.py` has the plain forms."""
+"""Arithmetic that several kernels share. `quantised.py` has the plain forms of the 8-bit codes."""
 
 from typing import Any
 
@@ -21,6 +21,12 @@ INT8_TO_FP16 = tl.constexpr("""{
     sub.f16x2 $0, $0, excess;
     sub.f16x2 $1, $1, excess;
 }""")
+
+
+@triton.jit
+def silu(x: tl.tensor) -> Any:
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))  # half the instructions of a division
+    return x * root * root
 
 
 @triton.jit
