@@ -1,0 +1,1 @@
+import tidehorn  # noqa: F401  (before PyTorch, whose threads it sets up)

@@ -80,8 +80,8 @@ class Norm(Operator):
     def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.rms:
             parts = x.float().unflatten(-1, (self.groups, -1)) if self.groups > 1 else x.float()
-            normed = parts * torch.rsqrt((parts * parts).mean(-1, keepdim=True) + self.eps)
-            return ((normed.flatten(-2) if self.groups > 1 else normed) * weight.float()).to(weight.dtype)
+            normed = parts / (parts.pow(2).mean(-1, keepdim=True) + self.eps).sqrt()  # as ONNX Runtime fuses it
+            return (weight.float() * (normed.flatten(-2) if self.groups > 1 else normed)).to(weight.dtype)
         shift = None if bias is None else bias.float()
         return functional.layer_norm(x.float(), weight.shape, weight.float(), shift, self.eps).to(weight.dtype)
 

@@ -148,11 +148,11 @@ class CpuInt8Linear(Int8Linear):
         return _finish((rotated / sizes).round() @ super().decode(codes, *scales).T * sizes, x, bias)
 
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-        sizes = scale_of(rotated := _rotate(x), 64)
-        one, middle = scales.new_ones(()), torch.tensor(64, dtype=torch.uint8)
-        inputs = _node("QuantizeLinear", rotated / sizes, one, middle, like=middle, shape=x.shape)
-        arguments, shape = (inputs, codes.T, one, scales, middle), (*x.shape[:-1], len(codes))
-        return _finish(_node("com.microsoft::MatMulIntegerToFloat", *arguments, like=one, shape=shape) * sizes, x, bias)
+        sizes = (rotated := _rotate(x)).abs().amax(-1, keepdim=True)  # if one is 0, so is its row's product
+        step, middle = torch.tensor(1 / 64), torch.tensor(64, dtype=torch.uint8)
+        inputs = _node("QuantizeLinear", rotated / sizes, step, middle, like=middle, shape=x.shape)
+        arguments, shape = (inputs, codes.T, step, scales, middle), (*x.shape[:-1], len(codes))
+        return _finish(_node("com.microsoft::MatMulIntegerToFloat", *arguments, like=step, shape=shape) * sizes, x, bias)
 
     tuned = plain
 

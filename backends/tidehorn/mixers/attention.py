@@ -1,12 +1,14 @@
 """Attention: within a window, to a sequence's own paged keys and values, and to an encoder's output."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from tidehorn.mixers.attention_cpu import attend_singles
 from tidehorn.mixers.base import Batch, Mixer
 from tidehorn.mixers.cache import Cache, Cached
 from tidehorn.program import State
@@ -17,6 +19,21 @@ def attend(queries: Tensor, cached: Tensor, visible: Tensor | None = None) -> Te
     keys, values = cached[:, None]
     mixed = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True)
     return mixed[0].transpose(0, 1).flatten(1)
+
+
+@lru_cache(4)  # every layer of a step asks for the same
+def _turns(mixer: tuple[int, int, bool], batch: Batch, rotary: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each column of qkv: its own factor at each token, its partner, and that one's factor."""
+    heads, kv_heads, interleaved = mixer
+    cos, sin = rotary[batch.positions].unbind(1)
+    pairs = torch.arange(2 * cos.shape[1], device=cos.device)
+    first, second = pairs.view(-1, 2).T if interleaved else pairs.view(2, -1)
+    own, other = cos.new_ones(len(cos), heads + 2 * kv_heads, dim), cos.new_zeros(len(cos), heads + 2 * kv_heads, dim)
+    partner = torch.arange(own[0].numel(), device=cos.device).view(-1, dim)
+    partner[:, first], partner[:, second] = partner[:, second], partner[:, first]
+    own[:, :-kv_heads, first] = own[:, :-kv_heads, second] = cos[:, None]
+    other[:, :-kv_heads, first], other[:, :-kv_heads, second] = -sin[:, None], sin[:, None]
+    return own.flatten(1), partner.view(1, -1).expand(len(cos), -1), other.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -57,33 +74,21 @@ class SelfAttention(Cached):
     def state(self, page_size: int, qkv: Tensor, rotary: Tensor | None) -> State:
         return State(pool="pages", entry=self.entry(qkv, self.kv_heads, page_size, self._split(qkv).shape[2]))
 
-    def _turn(self, heads: Tensor, angles: Tensor) -> Tensor:
-        cos, sin = angles[:, None].unbind(2)
-        pairs = cos.shape[-1]
-        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(pairs)
-        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
-        turned = heads.clone()
-        turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
-        turned[..., second] = heads[..., second] * cos + heads[..., first] * sin
-        return turned
-
     def plain(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
-        kept, page_size = Cache(cache, **scales), cache.shape[3]
-        qk, values = self._split(qkv).split([self.heads + self.kv_heads, self.kv_heads], 1)
+        kept, (page_size, dim) = Cache(cache, **scales), cache.shape[3:]
         if rotary is not None:
-            qk = self._turn(qk, rotary[batch.positions])
-        queries, keys = qk.split([self.heads, self.kv_heads], 1)
-        kept.write(batch.cells // page_size, batch.cells % page_size, torch.stack([keys, values], 1))
-        mixed = self.like(qkv, rotary)
-        for span in batch.spans:
+            own, partner, other = _turns((self.heads, self.kv_heads, self.interleaved), batch, rotary, dim)
+            qkv = (qkv * own).addcmul_(qkv.gather(1, partner), other).to(qkv.dtype)
+        queries, kv = qkv.view(len(qkv), -1, dim).split_with_sizes([self.heads, 2 * self.kv_heads], 1)
+        kept.write(batch.cells, kv)
+        mixed, spans = qkv.new_empty(len(qkv), self.heads * dim), batch.spans
+        if cache.is_cpu and cache.dtype == torch.float32:
+            spans = attend_singles(batch, cache, queries, self.window, mixed)
+        for span in spans:
             tokens, end = span.tokens, span.position + span.length
-            pages = batch.pages[span.pages : span.pages - (-end // page_size)]
-            cached = kept.read(pages, qkv.dtype)[:, :, :end]
-            visible = None
-            if span.length > 1 or self.window:
-                distance = batch.positions[tokens, None] - torch.arange(end, device=qkv.device)
-                visible = (distance >= 0) & (distance < (self.window or end))
-            mixed[tokens] = attend(queries[tokens], cached, visible)
+            cached = kept.read(batch.pages[span.pages : span.pages - (-end // page_size)], qkv.dtype)[:, :, :end]
+            distance = batch.positions[tokens, None] - torch.arange(end, device=qkv.device)
+            mixed[tokens] = attend(queries[tokens], cached, (distance >= 0) & (distance < (self.window or end)))
         return mixed
 
     def tuned(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
@@ -107,17 +112,20 @@ class KeepSource(Cached):
         _, frames, width = kv.shape
         return State(pool="sources", entry=self.entry(kv, self.heads, frames, width // 2 // self.heads))
 
+    def _cells(self, kv: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+        frames = kv.shape[1]
+        cells = torch.arange(frames, dtype=sources.dtype, device=kv.device).add(sources[:, None], alpha=frames)
+        return cells.flatten(), kv.flatten(0, 1).unflatten(1, (2 * self.heads, -1))
+
     def plain(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor, **scales: Tensor) -> Tensor:
-        frames = torch.arange(kv.shape[1], device=kv.device)
-        Cache(cache, **scales).write(sources[:, None], frames, kv.unflatten(2, (2, self.heads, -1)))
+        Cache(cache, **scales).write(*self._cells(kv, sources))
         return sources
 
     def tuned(self, batch: None, cache: Tensor, kv: Tensor, sources: Tensor, **scales: Tensor) -> Tensor:
         from tidehorn.mixers.cache_kernel import store
 
-        frames = kv.shape[1]
-        cells = torch.arange(frames, dtype=sources.dtype, device=kv.device).add(sources[:, None], alpha=frames)
-        store(kv.flatten(0, 1).unflatten(1, (2 * self.heads, -1)), Cache(cache, **scales), cells.flatten())
+        cells, heads = self._cells(kv, sources)
+        store(heads, Cache(cache, **scales), cells)
         return sources
 
 
@@ -135,7 +143,8 @@ class CrossAttention(Cached):
     def plain(self, batch: Batch, cache: Tensor, queries: Tensor, **scales: Tensor) -> Tensor:
         mixed, heads = self.like(queries), queries.unflatten(1, (self.heads, -1))
         for span in batch.spans:
-            mixed[span.tokens] = attend(heads[span.tokens], Cache(cache, **scales).read(span.source, queries.dtype))
+            cached = Cache(cache, **scales).read(span.source, queries.dtype)
+            mixed[span.tokens] = attend(heads[span.tokens], cached)
         return mixed
 
     def tuned(self, batch: Batch, cache: Tensor, queries: Tensor, **scales: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class Span(NamedTuple):
         return slice(self.token, self.token + self.length)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """The layout of a step. The bucket fixes its sizes and the device reads its contents, so it can be graphed.
 

@@ -4,6 +4,7 @@ In 8 bits, each head of each token has a scale.
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,25 +15,29 @@ from tidehorn.program import Spec
 from tidehorn.quantised import CODES, encode_rows
 
 
+@lru_cache(4)  # every layer of a step asks for the same
+def rows_of(cells: Tensor, heads: int, length: int) -> Tensor:
+    """[..., heads]: where each head of a cell is, in a cache seen as rows of head_dim."""
+    firsts = (cells // length).long() * ((heads - 1) * length) + cells
+    return firsts[..., None] + torch.arange(0, heads * length, length, device=cells.device)
+
+
 class Cache(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
 
-    def write(self, entries: Tensor, offsets: Tensor, kv: Tensor) -> None:
-        """`kv` is [tokens, 2, heads, head_dim]."""
+    def write(self, cells: Tensor, kv: Tensor) -> None:
+        """`kv` is [tokens, key + value heads, head_dim]. A cell is an entry times its length, plus an offset."""
+        rows = rows_of(cells, kv.shape[1], self.values.shape[3])
         if self.scales is not None:
-            kv, self.scales[entries, :, :, offsets] = encode_rows(kv, self.values.dtype)
-        self.values[entries, :, :, offsets] = kv
+            kv, self.scales.view(-1)[rows] = encode_rows(kv, self.values.dtype)
+        self.values.view(-1, kv.shape[2]).index_put_((rows,), kv)
 
     def read(self, entries: Tensor | int, dtype: torch.dtype) -> Tensor:
         """[2, heads, length, head_dim], with several entries end to end."""
 
         def take(state: Tensor) -> Tensor:
-            return (
-                state[entries]
-                if isinstance(entries, int)
-                else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
-            )
+            return state[entries] if isinstance(entries, int) else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
 
         values = take(self.values)
         return (values if self.scales is None else values.float().mul_(take(self.scales)[..., None])).to(dtype)
