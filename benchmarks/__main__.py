@@ -58,18 +58,20 @@ def check(workload: Workload, repository: Path) -> Figures:
     return {Measure("logit error", "%"): 100 * error}
 
 
-def prepare(workload: Workload, root: Path, builds: list[str]) -> None:
-    seconds = {}
+def make_build(workload: Workload, checkpoint: str, repository: Path) -> Figures:
+    """The repository is named by its options."""
+    release_memory()
+    start = perf_counter()
+    build_model(checkpoints.recipe(checkpoint, repository.name, max_batch_size=workload.batch), "model", repository)
+    return {Measure("build", "s"): perf_counter() - start}
+
+
+def prepare(workload: Workload, repositories: list[Path]) -> None:
     with tempfile.TemporaryDirectory() as checkpoint:
         workload.write_checkpoint(workload.make_peer(), Path(checkpoint))
-        for options in builds:
-            release_memory()
-            start = perf_counter()
-            build_model(checkpoints.recipe(checkpoint, options, max_batch_size=workload.batch), "model", root / options)
-            seconds[options] = perf_counter() - start
-    for options in builds:
-        figures = {Measure("build", "s"): seconds[options]} | check(workload, root / options)
-        (root / options / "checked.json").write_text(json.dumps(list(figures.items())), encoding="utf-8")
+        for repository in repositories:
+            figures = make_build(workload, checkpoint, repository) | check(workload, repository)
+            (repository / "checked.json").write_text(json.dumps(list(figures.items())), encoding="utf-8")
 
 
 async def time_server(workload: Workload, url: str) -> Figures:
@@ -117,8 +119,8 @@ def main(
 
     with tempfile.TemporaryDirectory() as scratch:
         root = (work or Path(scratch)) / f"{model}-{workload.batch}"
-        if missing := [options for options in build if not (root / options / "checked.json").exists()]:
-            prepare(workload, root, missing)
+        if missing := [root / options for options in build if not (root / options / "checked.json").exists()]:
+            prepare(workload, missing)
         if not timed:
             return
         ceilings = Ceilings.measure(device, dtype)

@@ -8,7 +8,7 @@ from time import perf_counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.workload import ROUNDS, Figures, Measure, Workload
+from benchmarks.workload import Figures, Measure, Workload
 from tidehorn.network import Network
 
 
@@ -46,7 +46,7 @@ def _tensorrt_kernels(network: Network) -> set[str]:
 def time_bare(workload: Workload, network: Network) -> Figures:
     load = workload.bare_load(network)
     with asyncio.Runner() as loop:
-        figures = {Measure("under load, with no server", workload.loaded.unit): loop.run(load(ROUNDS))}
+        figures = {Measure("under load, with no server", workload.loaded.unit): loop.run(load(workload.rounds))}
         if network.device.cuda:
             kernels, whole = kernel_times(lambda: loop.run(load(1)))
             for name, taken in [*kernels.most_common(14), ("idle", whole - kernels.total())]:

@@ -20,7 +20,7 @@ from torch import Tensor
 from benchmarks import checkpoints
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import ROUNDS, Figures, Measure, Workload, time_requests
+from benchmarks.workload import Figures, Measure, Workload, time_requests
 from tidehorn.decoding.sequence import Sampling, Sequence
 from tidehorn.network import Network
 from tidehorn.program import Program
@@ -113,7 +113,7 @@ async def time_an_hour(client: AsyncClient, model: str, recording: Path) -> Figu
 
 
 class SpeechWorkload(Workload):
-    loaded = LOADED
+    loaded, rounds = LOADED, 5
 
     @cached_property
     def _noise(self) -> Samples:
@@ -139,7 +139,7 @@ class SpeechWorkload(Workload):
             assert result.duration == 30 and [len(segment.tokens) for segment in result.segments] == [TOKENS]
 
         alone = median([await time_requests(send, range(n, n + 1), 1) for n in range(7)])
-        figures = {ALONE: alone * 1e3, LOADED: await self._rate(send, ROUNDS)}
+        figures = {ALONE: alone * 1e3, LOADED: await self._rate(send, self.rounds)}
         return figures | (await time_an_hour(client, model, self.recording) if self.recording else {})
 
     async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int) -> float:

@@ -13,7 +13,7 @@ import torch
 from benchmarks import checkpoints
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import ROUNDS, Figures, Measure, Workload, time_requests
+from benchmarks.workload import Figures, Measure, Workload, time_requests
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sampling, Sequence
 from tidehorn.network import Network
@@ -41,7 +41,7 @@ def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], toke
 
 
 class TextWorkload(Workload):
-    loaded = LOADED
+    loaded, rounds = LOADED, 3
 
     def make_peer(self) -> Any:
         """Each layer adds a little to the residual, as in a trained model. Otherwise 32 random layers would amplify
@@ -95,7 +95,7 @@ class TextWorkload(Workload):
 
         figures = {ALONE: TOKENS / median([await time_requests(send, range(1), 1) for _ in range(3)])}
         for measure, call in (LOADED, send), (STREAMED, stream):
-            figures[measure] = await self._rate(call, ROUNDS)
+            figures[measure] = await self._rate(call, self.rounds)
         if self.recurrent:
             figures[DECODING] = await self._rate(partial(send, length=SHORT, tokens=LONG), 1, LONG)
         firsts.clear()

@@ -22,12 +22,12 @@ class Measure(NamedTuple):
 
 
 Figures = dict[Measure, float]
-ROUNDS = 3  # batches of requests in a run under load
 
 
 @dataclass
 class Workload:
     loaded: ClassVar[Measure]
+    rounds: ClassVar[int]  # batches of requests in a run under load
     geometry: dict[str, Any]
     device: str
     dtype: torch.dtype
