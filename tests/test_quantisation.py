@@ -33,6 +33,7 @@ LIMITS = {"max_batch_size": 3, "max_step_tokens": 16, "max_sequence_length": 400
 def narrow(monkeypatch):
     """Lets the small test models be quantised."""
     monkeypatch.setattr(quantisation, "NARROWEST", 64)
+    monkeypatch.setattr(quantisation, "FP8_PRODUCTS", slice(1, None))
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,12 @@ class Fp8Linear(Int8Linear):
     """FP8 weights with a scale for each output, and FP8 inputs with a scale for each token."""
 
     def encode(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return encode_rows(weight, FP8)
+        """A floating-point grid can slide at no cost in range, so each row takes the place where it fits best."""
+        tight = scale_of(weight := weight.float(), TOPS[FP8])
+        places = [tight * 2 ** (step / 12) for step in range(12)]
+        errors = [((weight / each).to(FP8).float() * each - weight).norm(dim=1, keepdim=True) for each in places]
+        scales = torch.cat(places, 1).gather(1, torch.cat(errors, 1).argmin(1, keepdim=True))
+        return (weight / scales).to(FP8), scales[:, 0]
 
     def plain(self, x: Tensor, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         inputs, sizes = encode_rows(x, FP8)

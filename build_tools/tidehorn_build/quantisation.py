@@ -22,6 +22,7 @@ PRODUCTS: dict[DeviceName, dict[str, Int8Linear]] = {
     "cpu": {"int8": CpuInt8Linear(), "int4": CpuInt4Linear(), "fp8": Fp8Linear()},
 }
 NARROWEST = 256  # a smaller matrix saves no time, and in Mamba it is one that steers the scan
+FP8_PRODUCTS = slice(4, -2)  # of a decoder, which leaves out about its first layer and its last MLP
 
 
 def fits(weight: Tensor) -> bool:
@@ -54,9 +55,9 @@ def quantise(formats: Formats, device: DeviceName, layers: Layers, name: str, re
         records[index] = replace(operator, **changes), inputs, output
         if isinstance(operator, Linear) and inputs[0] not in stems and inputs[1] is not None and fits(inputs[1]):
             products.append(index)
-    # Errors near the logits cost the most. So INT4's head has 8 bits, and FP8 spares the head and the last MLP.
+    # Errors at a decoder's ends cost the most. So INT4's head has 8 bits, and FP8 spares the head too.
     kind = "int8" if (formats.quantize, name) == ("int4", "head") else formats.quantize
-    for index in products[:-2] if kind == "fp8" and name != "encode" else products:
+    for index in products[FP8_PRODUCTS] if kind == "fp8" and name != "encode" else products:
         if kind:
             records[index] = _quantised(records[index], PRODUCTS[device][kind], layers)
 
