@@ -81,6 +81,7 @@ async def time_server(workload: Workload, url: str) -> Figures:
 
 def time_build(workload: Workload, repository: Path, bare: bool) -> Figures:
     figures = {Measure(*key): value for key, value in json.loads((repository / "checked.json").read_bytes())}
+    workload.adapters = len(Manifest.read(engine_folder(repository, "model")).adapters)
     if bare:
         figures |= profiling.time_bare(workload, load(workload, repository))
     release_memory()
@@ -101,6 +102,7 @@ def main(
     peer: Annotated[list[str], Option(help=f"{', '.join(peers.PEERS)}. Repeat it for several.")] = [],
     batch: Annotated[int | None, Option(help="Requests in flight under load. 256 on a GPU, else 8.")] = None,
     bare: Annotated[bool, Option(help="Also time and profile the engine with no server.")] = False,
+    features: Annotated[bool, Option(help="Also time guides, beams, adapters=N and, with --bare, drafts.")] = False,
     work: Annotated[Path | None, Option(help="Keep the checked builds here, and reuse them.")] = None,
     recording: Annotated[Path | None, Option(help="For Whisper, also time an hour of this speech, repeated.")] = None,
     timed: Annotated[bool, Option(help="Without it, only build and check.")] = True,
@@ -110,7 +112,7 @@ def main(
     transformers.logging.disable_progress_bar()
     device, dtype = ("cuda", torch.float16) if has_gpu() else ("cpu", torch.float32)
     kind, geometry = MODELS[model]
-    workload = kind(geometry, device, dtype, batch or (256 if device == "cuda" else 8), recording)
+    workload = kind(geometry, device, dtype, batch or (256 if device == "cuda" else 8), recording, features)
     columns: dict[str, Figures] = {}
 
     def record(column: str, figures: Figures) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 import typer
+from torch import Tensor
 from typer import Argument, Option
 
 from benchmarks.checkpoints import recipe
@@ -42,15 +43,19 @@ def passages(folder: Path, count: int) -> list[list[int]]:
     return [Vocabulary.open(folder).prompt(" ".join(text.split()))[:PASSAGE] for text in texts]
 
 
-def perplexity(folder: Path, texts: list[list[int]]) -> float:
-    decoder = Decoder(Network(folder, Device(Manifest.read(folder).device)), [])
-    losses: list[float] = []
+def losses(folder: Path, texts: list[list[int]]) -> Tensor:
+    """Of each token after a text's first."""
+    decoder, parts = Decoder(Network(folder, Device(Manifest.read(folder).device)), []), []
     for tokens in texts:
-        sequence = Sequence(list(tokens), Sampling(1), logits=[])
+        sequence = Sequence(list(tokens), Sampling(1, context_logits=True))
         asyncio.run(decoder.generate(sequence))
-        logits = torch.cat(sequence.logits or [])[:-1]
-        losses += torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none").tolist()
-    return float(np.exp(np.mean(losses)))
+        logits = torch.cat([run.wait() for run in sequence.logits.values()])[:-1].float()
+        parts.append(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[1:]), reduction="none"))
+    return torch.cat(parts)
+
+
+def perplexity(folder: Path, texts: list[list[int]]) -> float:
+    return float(losses(folder, texts).mean().exp())
 
 
 def word_error_rate(source: Path, truths: list[str], texts: list[str]) -> float:

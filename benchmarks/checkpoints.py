@@ -2,18 +2,21 @@
 
 import json
 import re
+import tempfile
 from copy import deepcopy
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
+import safetensors.torch
 import sentencepiece
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
+from tidehorn_build.checkpoint import Checkpoint
 from tidehorn_build.recipe import Recipe
 
 WHISPER = {"model_type": "whisper", "vocab_size": 51866, "decoder_start_token_id": 50258}
@@ -74,6 +77,10 @@ def recipe(model: str, options: str, **defaults: Any) -> Recipe:
     """`options` is like quantize=int8,max_step_tokens=4096."""
     pairs = (option.split("=") for option in options.split(","))
     given = {key: int(value) if value.isdigit() else value for key, value in pairs}
+    if count := given.pop("adapters", 0):  # that many random ones, which are written beside the checkpoint
+        defaults["lora"] = {str(number): tempfile.mkdtemp(dir=model) for number in range(int(count))}
+        for folder in defaults["lora"].values():
+            write_adapter(Checkpoint(Path(model)).shapes, Path(folder), rank=16)
     return Recipe.of(defaults | given | {"model": model}, "Wrong option")
 
 
@@ -147,3 +154,15 @@ def _write_chatglm(model: Any, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(fields), encoding="utf-8")
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}), encoding="utf-8")
     write_sentencepiece(folder)
+
+
+def write_adapter(shapes: dict[str, tuple[int, ...]], folder: Path, rank: int) -> None:
+    """A random LoRA in PEFT's layout, on every projection among a checkpoint's weights."""
+    pairs = {}
+    for name, shape in shapes.items():
+        if len(shape) == 2 and ".layers." in name:
+            layer = f"base_model.model.{name.removesuffix('.weight')}"
+            pairs[f"{layer}.lora_A.weight"] = torch.randn(rank, shape[1]).half() / shape[1] ** 0.5
+            pairs[f"{layer}.lora_B.weight"] = torch.randn(shape[0], rank).half() / 100
+    safetensors.torch.save_file(pairs, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": rank}), encoding="utf-8")

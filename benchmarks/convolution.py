@@ -18,7 +18,7 @@ def share_of_copying(prompts: int, length: int) -> float:
     rows = [Row(Sequence([0], Sampling(1), seat=seat + 1, pages=[0]), 0, length) for seat in range(prompts)]
     step = Step(chunks=rows, tokens=prompts * length)
     layout = Layout(Device("cuda"), step.tokens, prompts, prompts, length)
-    layout.write(step)
+    layout.write(layout.describe(step))
     shapes = (prompts + 1, TAPS - 1, CHANNELS), (step.tokens, 2 * CHANNELS), (TAPS, CHANNELS), (CHANNELS,)
     tensors = [torch.randn(shape, dtype=torch.half, device="cuda") for shape in shapes]
     convolve = partial(CausalConv("layer").tuned, layout.batch(step.tokens, chunked=True), *tensors)

@@ -1,5 +1,6 @@
 """Reads the logits behind each token that the engine chooses, to compare with another implementation's."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -40,14 +41,16 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
 def round_weights(peer: Any, network: Network) -> Any:
     """Gives transformers' model the weights that the quantised build has, so that what differs is the arithmetic."""
     manifest = network.manifest
-    *layers, head = (
-        layer
+    *layers, (_, head) = (
+        (name, layer)
         for name, layer in peer.named_modules()
         if isinstance(layer, torch.nn.Linear)
         and not (layer.in_features % GROUP or name.endswith(("x_proj", "dt_proj")))
     )
     own = manifest.formats.quantize
-    for layer, kind in [*((layer, own) for layer in layers), (head, own and {"int4": "int8", "int8": "int8"}.get(own))]:
+    wider = "int8" if own == "int4" else own
+    kinds = [(layer, wider if re.search(r"encoder\.|encoder_attn.[kv]", name) else own) for name, layer in layers]
+    for layer, kind in [*kinds, (head, None if own == "fp8" else wider)]:
         if kind:
             product = PRODUCTS[manifest.device][kind]
             rounded = product.decode(*product.encode(layer.weight.data, getattr(torch, manifest.dtype)))

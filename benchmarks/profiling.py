@@ -53,4 +53,4 @@ def time_bare(workload: Workload, network: Network) -> Figures:
                 print(f"{taken / whole:6.1%} {name:.100}")
             share = sum(kernels[name] for name in _tensorrt_kernels(network)) / kernels.total()
             figures[Measure("TensorRT's share of the GPU's time", "%")] = 100 * share
-    return figures
+    return figures | workload.extra

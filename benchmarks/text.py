@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, features
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
 from benchmarks.workload import Figures, Measure, Workload, time_requests
@@ -80,8 +80,9 @@ class TextWorkload(Workload):
         def prompt(length: int = TOKENS) -> str:
             return " ".join(random.choice(words, length - added).tolist())
 
-        async def send(_: int, length: int = TOKENS, tokens: int = TOKENS) -> None:
-            result = await client.generate(prompt(length), model, max_tokens=tokens, end_id=-1)
+        async def send(number: int, length: int = TOKENS, tokens: int = TOKENS, turns: Any = ({},)) -> None:
+            options: Any = {"max_tokens": tokens, "end_id": -1} | turns[number % len(turns)]
+            result = await client.generate(prompt(length), model, **options)
             assert (result.input_tokens, result.output_tokens) == (length, tokens)
 
         async def stream(_: int) -> None:
@@ -98,6 +99,12 @@ class TextWorkload(Workload):
             figures[measure] = await self._rate(call, self.rounds)
         if self.recurrent:
             figures[DECODING] = await self._rate(partial(send, length=SHORT, tokens=LONG), 1, LONG)
+        for name, turns in features.loads(self.adapters).items() if self.features else ():
+            figures[Measure(f"the same with {name}", "tokens/s")] = await self._rate(partial(send, turns=turns), 2)
+        if self.features:
+            beams = partial(send, turns=[{"beam_width": 4}])
+            rate = self.batch // 4 * TOKENS / await time_requests(beams, range(self.batch // 4), self.batch // 4)
+            figures[Measure("the same with 4 beams", "tokens/s")] = rate
         firsts.clear()
         gaps.clear()
         streams = min(STREAMS, self.batch)
@@ -108,6 +115,7 @@ class TextWorkload(Workload):
 
     def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
         engine, random = TextEngine(network), np.random.default_rng(0)
+        self.extra = features.time_checking(engine.decoder, self.ids(self.batch)) if self.features else {}
 
         async def send(_: int) -> None:
             prompt = random.integers(self.geometry["vocab_size"], size=TOKENS).tolist()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
@@ -33,6 +33,9 @@ class Workload:
     dtype: torch.dtype
     batch: int
     recording: Path | None = None
+    features: bool = False
+    adapters: int = 0  # of the build that is being timed
+    extra: Figures = field(default_factory=dict)  # what `bare_load` measured on its way
 
     def make_peer(self) -> Any:
         """transformers' model. Its seed gives the same weights each time."""

@@ -1,7 +1,9 @@
 """Small seeded models of every text family, with weights large enough that the context decides the output."""
 
 import json
+from copy import deepcopy
 
+import peft
 import torch
 
 from benchmarks.checkpoints import random_model, write_text
@@ -54,3 +56,10 @@ def write_family(name, folder):
         config = {"d_model": 64, "n_layer": 3, "vocab_size": 690, "pad_vocab_size_multiple": 16, "ssm_cfg": mixer}
         (folder / "config.json").write_text(json.dumps(config | {"d_intermediate": 0}), encoding="utf-8")
     return model
+
+
+def write_lora(model, folder, **options):
+    """Saves a random adapter with PEFT, and returns PEFT's merged model."""
+    adapted = peft.get_peft_model(deepcopy(model), peft.LoraConfig(init_lora_weights=False, **options))
+    adapted.save_pretrained(folder)
+    return adapted.merge_and_unload()

@@ -26,7 +26,7 @@ def make_batch(device, spans, page_size=16, padding=0):
         sequence = Sequence([0], Sampling(1), source, seat=seat, pages=[pages.pop() for _ in range(count)])
         (step.singles if length == 1 else step.chunks).append(Row(sequence, position, length))
     layout = Layout(Device(device), step.tokens + padding, ENTRIES, sum(counts), page_size)
-    layout.write(step)
+    layout.write(layout.describe(step))
     return layout.batch(step.tokens + padding, bool(step.chunks)), step.tokens, sum(counts) + 1
 
 

@@ -1,6 +1,8 @@
 import os
+import queue
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import av
@@ -90,3 +92,28 @@ def whisper_oracle(source, paths, device="cpu", dtype=torch.float32, **options):
     rows = [row for part in features.split(16) for row in model.generate(part.to(device, dtype), **options).tolist()]
     tokens = [[token for token in row if token < end] for row in rows]
     return tokens, [processor.tokenizer.decode(row).strip() for row in tokens]
+
+
+@contextmanager
+def streaming(server, model, request_id="", **inputs):
+    """A plain tritonclient stream. Gives a queue of (result, error)."""
+    responses = queue.Queue()
+    with grpc.InferenceServerClient(server.grpc) as client:
+        client.start_stream(lambda result, error: responses.put((result, error)))
+        client.async_stream_infer(model, tensors(inputs), request_id=request_id)
+        try:
+            yield responses
+        finally:
+            client.stop_stream(cancel_requests=True)
+
+
+def call(server, model="smol", **inputs):
+    """Every response, up to the one that is flagged as final."""
+    results = []
+    with streaming(server, model, **inputs) as responses:
+        while not (results and results[-1].get_response().parameters["triton_final_response"].bool_param):
+            result, error = responses.get(timeout=120)
+            if error:
+                raise error
+            results.append(result)
+    return results

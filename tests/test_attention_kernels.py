@@ -13,10 +13,11 @@ SPANS = {
     "decode": [(0, 1), (15, 1), (16, 1), (300, 1)],
     "mixed": [(0, 2), (41, 1), (0, 130), (150, 64), (3, 1)],
 }
-SHAPES = {  # heads, kv heads, head dim, rotary pairs, interleaved, window
+SHAPES = {  # heads, kv heads, head dim, rotary pairs, interleaved, window, sinks
     "whisper": (2, 2, 64, 0, False, 0),
     "chatglm": (16, 1, 128, 32, True, 0),
     "windowed": (6, 2, 40, 20, False, 70),
+    "sinks": (2, 1, 32, 16, False, 37, 4),
 }
 
 
@@ -26,10 +27,10 @@ def test_self_attention(kernel_device, kernel_dtype, monkeypatch, shape, spans):
     page = 64 if spans == "decode" else 16  # with keys that lie in one page, and with no splits
     if spans == "decode":
         monkeypatch.setattr("tidehorn.mixers.attention_kernel.MAX_SPLITS", 1)
-    heads, kv_heads, dim, pairs, interleaved, window = SHAPES[shape]
+    heads, kv_heads, dim, pairs, interleaved, *reach = SHAPES[shape]
     batch, tokens, pages = make_batch(kernel_device, SPANS[spans], page, padding=3)
     exact, _, _ = make_batch(kernel_device, SPANS[spans], page)
-    mixer = SelfAttention("layer", heads, kv_heads, interleaved, window)
+    mixer = SelfAttention("layer", heads, kv_heads, interleaved, *reach)
     with torch.device(kernel_device):
         qkv = torch.randn(tokens + 3, (heads + 2 * kv_heads) * dim).to(kernel_dtype)
         cache = torch.randn(pages, 2, kv_heads, page, dim).to(kernel_dtype)

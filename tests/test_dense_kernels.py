@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import assert_close
-from tidehorn.operators import Activation, Linear, Norm
+from tidehorn.operators import Activation, Linear, LowRank, Norm
 from tidehorn.quantised import FP8, Fp8Linear, Int4Linear, Int8Linear, encode_rows
 
 
@@ -84,3 +84,12 @@ def test_activations(kernel_device, kernel_dtype, kind):
 
     [x] = randoms(kernel_device, kernel_dtype, (3, 2100))
     assert_close(activate(Activation(kind), x), Activation(kind).plain(x), kernel_dtype)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 5)])
+def test_low_rank(kernel_device, kernel_dtype, shape):
+    x, y, a, b = randoms(kernel_device, kernel_dtype, (*shape, 40), (*shape, 24), (6, 40), (24, 6))
+    adapters, owners = (torch.tensor(ids, device=kernel_device).int() for ids in ([2, 0, 1], [1, 1, 2, 2, 2, -1]))
+    expected = LowRank().plain(x, y, adapters, a, b, owners)
+    assert torch.equal(expected[1], y[1])
+    assert_close(LowRank().tuned(x, y, adapters, a, b, owners), expected, kernel_dtype)

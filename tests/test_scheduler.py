@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tidehorn.decoding.pool import Pool
 from tidehorn.decoding.scheduler import Scheduler
 from tidehorn.decoding.sequence import Sampling, Sequence
+from tidehorn.decoding.window import Reach
 
 PAGE, END = 3, 0
 
@@ -17,7 +18,8 @@ def following(tokens):
 class Model:
     """A page holds tokens, and a seat both the tokens that steps read and a recurrent state."""
 
-    def __init__(self, recurrent):
+    def __init__(self, recurrent, reach):
+        self.reach = reach
         self.recurrent, self.history, self.pools = recurrent, {}, {"pages": {}, "seats": {}}
 
     def run(self, step):
@@ -29,7 +31,10 @@ class Model:
             tokens = self.history[sequence.seat][: position + length]
             for index in range(position, position + length):
                 pages.setdefault(sequence.pages[index // PAGE], {})[index % PAGE] = tokens[index]
-            assert [pages[sequence.pages[index // PAGE]][index % PAGE] for index in range(len(tokens))] == tokens
+            window, sinks = self.reach
+            for index, token in enumerate(tokens):
+                if not window or index < sinks or index > position - window:
+                    assert sequence.pages[index // PAGE] and pages[sequence.pages[index // PAGE]][index % PAGE] == token
             assert not (self.recurrent and position) or seats[sequence.seat] == tokens[:position]
             seats[sequence.seat] = tokens
         results = []
@@ -48,12 +53,22 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=600, derandomize=True, deadline=None)
 @given(
-    st.lists(EVENTS, min_size=10, max_size=60), st.integers(1, 5), st.integers(7, 14), st.integers(5, 16), st.booleans()
+    st.lists(EVENTS, min_size=10, max_size=60),
+    st.integers(1, 5),
+    st.integers(7, 14),
+    st.integers(5, 16),
+    st.booleans(),
+    st.sampled_from([Reach(), Reach(2), Reach(4, 1)]),
 )
-def test_every_request_is_answered_once_and_rightly_and_nothing_stays_held(events, seats, pages, budget, recurrent):
-    scheduler, model = Scheduler(Pool(seats), Pool(pages), PAGE, budget, not recurrent), Model(recurrent)
+def test_every_request_is_answered_once_and_rightly_and_nothing_stays_held(
+    events, seats, pages, budget, recurrent, reach
+):
+    scheduler, model = (
+        Scheduler(Pool(seats), Pool(pages), PAGE, budget, not recurrent, reach=reach),
+        Model(recurrent, reach),
+    )
     sequences, answered, flight = [], [], []
 
     def add(sequence):
@@ -68,7 +83,7 @@ def test_every_request_is_answered_once_and_rightly_and_nothing_stays_held(event
             answered.extend([sequence] * bool(sequence.finish_reason))
             if sequence.finish_reason == "branch":
                 assert sequence.candidates[0][0] == following(sequence.tokens)
-                for child in [sequence.branch(token, 0) for token in (1, 2) if len(sequence.output) < 2]:
+                for child in [sequence.branch([token]) for token in (1, 2) if len(sequence.output) < 2]:
                     add(child)
                 scheduler.release([sequence] * (not sequence.children))
 

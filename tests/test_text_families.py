@@ -142,8 +142,8 @@ def test_preemption_and_prefix_reuse_change_no_token(tmp_path, monkeypatch):
     prompts = [PROMPTS[3] + [last] for last in range(3)]
     roomy, _ = load("llama", tmp_path / "roomy", page_size=4)
     tight, _ = load("llama", tmp_path / "tight", page_size=4)
-    tight.scheduler.pages, steps, run = Pool(17), [], tight.runner.run
-    monkeypatch.setattr(tight.runner, "run", lambda step: steps.append(step) or run(step))
+    tight.scheduler.pages, steps, run = Pool(17), [], tight.runner.start
+    monkeypatch.setattr(tight.runner, "start", lambda step: steps.append(step) or run(step))
     assert generate(tight, *prompts) == [generate(roomy, prompt)[0] for prompt in prompts]
     assert sum(len(step.admitted) for step in steps) > 3  # some were seated again
     assert sum(step.tokens for step in steps) < 100  # each alone computes 53

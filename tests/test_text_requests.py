@@ -2,21 +2,18 @@
 
 import asyncio
 import json
-import queue
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
 import transformers
-import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
 from tests.families import write_family
-from tests.support import CUDA, SMOLLM, built, checkpoint, infer, tensors, tidehorn
+from tests.support import CUDA, SMOLLM, built, call, checkpoint, infer, streaming, tidehorn
 from tidehorn_build.server import serving
 from tidehorn_client import AsyncClient, Client, ServerError
 
@@ -61,31 +58,6 @@ def oracle():
         return tokenizer.decode(tokens, skip_special_tokens=True), ids[0].tolist(), tokens, log_probs
 
     return generate
-
-
-@contextmanager
-def streaming(server, model, request_id="", **inputs):
-    """A plain tritonclient stream. Gives a queue of (result, error)."""
-    responses = queue.Queue()
-    with grpc.InferenceServerClient(server.grpc) as client:
-        client.start_stream(lambda result, error: responses.put((result, error)))
-        client.async_stream_infer(model, tensors(inputs), request_id=request_id)
-        try:
-            yield responses
-        finally:
-            client.stop_stream(cancel_requests=True)
-
-
-def call(server, model="smol", **inputs):
-    """Every response, up to the one that is flagged as final."""
-    results = []
-    with streaming(server, model, **inputs) as responses:
-        while not (results and results[-1].get_response().parameters["triton_final_response"].bool_param):
-            result, error = responses.get(timeout=60)
-            if error:
-                raise error
-            results.append(result)
-    return results
 
 
 def post(server, route, **body):
@@ -203,13 +175,9 @@ BAD = {
     "max_tokens": [{"text_input": "a", "max_tokens": 0}, {"text_input": "a", "max_tokens": 2, "min_tokens": 3}],
     "embedding_bias_weights": [{"text_input": "a", "embedding_bias_words": ["a"]}],
     "beam width is 9": [{"text_input": "a", "beam_width": 9}],
-    "not supported yet": [
-        {"text_input": "a"} | unbuilt
-        for unbuilt in (
-            {"lora_name": "x"},
-            {"return_context_logits": True},
-            {"lora_task_id": np.zeros((1, 1), np.uint64)},
-        )
+    "no such adapter": [
+        {"text_input": "a", "lora_name": "x"},
+        {"text_input": "a", "lora_task_id": np.zeros((1, 1), np.uint64)},
     ],
 }
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tidehorn.errors import TidehornError
+from tidehorn.errors import RequestError, TidehornError
 
 FORMAT = 1
+DRAFT = "draft"
 
 DeviceName = Literal["cpu", "cuda"]
 DtypeName = Literal["float32", "float16", "bfloat16"]
@@ -65,6 +66,10 @@ class Manifest(BaseModel):
     streaming: bool
     executors: dict[str, dict[int, ExecutorName]]  # by block, then by bucket
     weight_files: list[str]
+    adapters: list[str] = []
+    draft: str | None = None  # the source of the model in the folder DRAFT
+    tp: int = 1
+    pp: int = 1
     listing: dict[str, Any] | None = None  # the models.toml entry that this was built from
     speech: Speech | None = None
     text: Text | None = None
@@ -79,6 +84,18 @@ class Manifest(BaseModel):
             )
         return cls.model_validate(fields)
 
+    def adapter(self, name: str, task: int | None = None) -> int:
+        """Counting from 1. A task id is the name of an adapter that is named by a number, else its place, from 0."""
+        by_name = {own: number for number, own in enumerate(self.adapters, 1)}
+        by_task = {number - 1: number for own, number in by_name.items() if not own.isdecimal()}
+        by_task |= {int(own): number for own, number in by_name.items() if own.isdecimal()}
+        found = {by_name.get(name) if name else 0, 0 if task is None else by_task.get(task)} - {0}
+        if None in found:
+            raise RequestError(f"there is no such adapter: this model has {', '.join(self.adapters) or 'none'}")
+        if len(found) > 1:
+            raise RequestError("lora_name and lora_task_id name different adapters")
+        return (found.pop() if found else 0) or 0
+
     def write(self, folder: Path) -> None:
         (folder / "manifest.json").write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
@@ -86,3 +103,7 @@ class Manifest(BaseModel):
 def engine_folder(repository: Path, name: str) -> Path:
     """Holds all of a model's data. The other Triton models of the ensemble read theirs from here too."""
     return repository / f"{name}_engine" / "1"
+
+
+def rank_folder(engine: Path, rank: int) -> Path:
+    return engine / f"rank-{rank}" if rank else engine

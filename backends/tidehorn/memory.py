@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tidehorn.errors import TidehornError
 from tidehorn.manifest import Limits
-from tidehorn.program import State
+from tidehorn.program import Program
 
 TYPICAL_TOKENS = 512  # a seat is worth having only if there are pages for about this many tokens in it
 GIB = 1 << 30
@@ -19,10 +19,10 @@ class Capacity(NamedTuple):
     sources: int
 
 
-def plan_capacity(states: dict[str, State], limits: Limits, weight_bytes: int, free_bytes: int) -> Capacity:
-    """`free_bytes` is what is left once the weights are loaded."""
+def plan_capacity(programs: list[Program], limits: Limits, weight_bytes: int, free_bytes: int) -> Capacity:
+    """For a model and its draft model alike. `free_bytes` is what is left once the weights are loaded."""
     size: Counter[str] = Counter()
-    for state in states.values():
+    for state in (state for program in programs for state in program.states.values()):
         size[state.pool] += state.entry.empty(device="meta").nbytes
     budget = limits.memory_budget or weight_bytes + free_bytes // 2
     if budget > weight_bytes + free_bytes:
@@ -31,7 +31,10 @@ def plan_capacity(states: dict[str, State], limits: Limits, weight_bytes: int, f
             "free. Lower memory_budget, or serve fewer models."
         )
     room = budget - weight_bytes - size.total()
-    most_pages = -(-limits.max_sequence_length // limits.page_size)
+    most_pages = max(
+        program.reach.most_pages(limits.max_sequence_length, limits.page_size, limits.max_step_tokens)
+        for program in programs
+    )
     fixed = size["seats"] + size["sources"]
     typical = fixed + size["pages"] * min(most_pages, -(-TYPICAL_TOKENS // limits.page_size))
     if room < typical:

@@ -14,13 +14,16 @@ from tidehorn.device import Device
 from tidehorn.errors import TidehornError
 from tidehorn.executors import Executor, onnx_path, open_executor
 from tidehorn.locks import locked
-from tidehorn.manifest import ExecutorName, Manifest
-from tidehorn.memory import plan_capacity
+from tidehorn.manifest import DRAFT, ExecutorName, Manifest
+from tidehorn.memory import Capacity, plan_capacity
 from tidehorn.mixers.base import Batch, Stateful
+from tidehorn.mixers.lookup import EMBEDDINGS
 from tidehorn.operators import Operator
 from tidehorn.program import BlockCall, Call, Pass, Program, bucket_for
 
-Tap = Callable[[str, Tensor], None]  # is shown each stateful mixer's name and first input
+Tap = Callable[
+    [str, Tensor], None
+]  # is shown each stateful mixer's name and first input, and may change the EMBEDDINGS
 
 
 class Stage(NamedTuple):
@@ -32,7 +35,8 @@ class Stage(NamedTuple):
 
 
 class Network:
-    def __init__(self, folder: Path, device: Device) -> None:
+    def __init__(self, folder: Path, device: Device, capacity: Capacity | None = None) -> None:
+        """A draft model, and a rank other than 0, are given their `capacity`."""
         self.folder, self.device = folder, device
         self.manifest = Manifest.read(folder)
         self.program = Program.read(folder)
@@ -42,10 +46,16 @@ class Network:
         # Triton loads models at once, and two that both saw the same free memory would both claim it.
         with locked(folder.parents[1]):
             self.weights = self._load_weights()
-            weight_bytes = sum(weight.nbytes for weight in self.weights.values())
-            self.capacity = plan_capacity(self.program.states, self.manifest.limits, weight_bytes, device.free_bytes())
+            self.capacity = capacity or self._plan_capacity()
             self._allocate_states()
+            self.draft = Network(folder / DRAFT, device, self.capacity) if self.manifest.draft else None
         self._stages = {name: self._link(traced) for name, traced in self.program.passes.items()}
+
+    def _plan_capacity(self) -> Capacity:
+        programs = [self.program, *([Program.read(self.folder / DRAFT)] if self.manifest.draft else [])]
+        to_come = sum(path.stat().st_size for path in self.folder.glob(f"{DRAFT}/*.safetensors"))
+        loaded = sum(weight.nbytes for weight in self.weights.values())
+        return plan_capacity(programs, self.manifest.limits, loaded + to_come, self.device.free_bytes() - to_come)
 
     def _open_executors(self) -> dict[tuple[str, ExecutorName], Executor]:
         def open_one(block: str, executor: ExecutorName) -> Executor:
@@ -120,9 +130,9 @@ class Network:
         values = self.weights | dict(zip(traced.inputs, inputs))
         for stage in self._stages[name]:
             arguments: list[Any] = [values[key] if key else None for key in stage.inputs]
-            if tap and stage.state:
-                tap(stage.state, arguments[0])
             values.update(zip(stage.outputs, stage.run(batch, *arguments)))
+            if tap and stage.state:
+                tap(stage.state, values[stage.outputs[0]] if stage.state == EMBEDDINGS else arguments[0])
             for key in stage.spent:
                 del values[key]
         return values[traced.output]

@@ -99,6 +99,22 @@ class Linear(Operator):
 
 
 @dataclass(frozen=True)
+class LowRank(Operator):
+    """Adds each token's adapter to y, the product of x. All adapters lie side by side in `a` and `b`, and `owners`
+    says whose each rank is. `adapters` has one number for each token, or for each window of them."""
+
+    def plain(self, x: Tensor, y: Tensor, adapters: Tensor, a: Tensor, b: Tensor, owners: Tensor) -> Tensor:
+        own = adapters.reshape(-1, *[1] * (x.ndim - 1)) == owners
+        return Add().plain(y, Linear().plain(torch.where(own, Linear().plain(x, a, None), 0), b, None))
+
+    def tuned(self, x: Tensor, y: Tensor, adapters: Tensor, a: Tensor, b: Tensor, owners: Tensor) -> Tensor:
+        from tidehorn.executors.dense_kernels import keep_own
+
+        y.flatten(0, -2).addmm_(keep_own(functional.linear(x.flatten(0, -2), a), adapters, owners), b.T)
+        return y  # nothing else reads it
+
+
+@dataclass(frozen=True)
 class Activation(Operator):
     kind: Literal["gelu", "swiglu"]  # swiglu takes the gate's half of the width first
 

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from pydantic import BaseModel
 
+from tidehorn.decoding.window import Reach
 from tidehorn.manifest import Limits
 
 ENCODER_BATCH = 8  # windows; the encoder's matrix products gain nothing from more
+ADAPTED = "+lora"  # ends the name of a pass that also takes each token's adapter
 
 
 class Spec(BaseModel, frozen=True):
@@ -69,9 +71,10 @@ class State(BaseModel, frozen=True):
 
 
 class Program(BaseModel):
-    passes: dict[str, Pass]  # "decode" and "head"; "encode" too for speech
+    passes: dict[str, Pass]  # "decode" and "head"; "encode" too for speech; and each but the head again with ADAPTED
     blocks: dict[str, Block]
     states: dict[str, State]
+    reach: Reach = Reach()
 
     @classmethod
     def read(cls, folder: Path) -> "Program":
@@ -86,7 +89,7 @@ def buckets(name: str, limits: Limits) -> list[int]:
 
     Under 64 tokens a block's time goes into reading its weights, so padding is nearly free and the sizes are sparse.
     """
-    if name == "encode":
+    if name.startswith("encode"):
         return [size for size in (1, 2, 4, ENCODER_BATCH) if size <= limits.max_batch_size]
     if name == "head":
         largest, sizes = limits.max_batch_size, [1, 16, *(64 << n for n in range(8))]

@@ -33,7 +33,7 @@ def encode_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales[..., 0]
 
 
-def _node(name: str, *inputs: Tensor, like: Tensor, shape: Any = None, **attributes: int) -> Tensor:
+def _node(name: str, *inputs: Tensor, like: Tensor, shape: Any = None, **attributes: Any) -> Tensor:
     version = 1 if "::" in name else 21
     return torch.onnx.ops.symbolic(
         name, inputs, attributes, dtype=like.dtype, shape=shape or like.shape, version=version
@@ -157,7 +157,9 @@ class CpuInt8Linear(Int8Linear):
         step, middle = torch.tensor(1 / 64), torch.tensor(64, dtype=torch.uint8)
         inputs = _node("QuantizeLinear", rotated / sizes, step, middle, like=middle, shape=x.shape)
         arguments, shape = (inputs, codes.T, step, scales, middle), (*x.shape[:-1], len(codes))
-        return _finish(_node("com.microsoft::MatMulIntegerToFloat", *arguments, like=step, shape=shape) * sizes, x, bias)
+        return _finish(
+            _node("com.microsoft::MatMulIntegerToFloat", *arguments, like=step, shape=shape) * sizes, x, bias
+        )
 
     tuned = plain
 

@@ -33,6 +33,10 @@ def _lossy(text: str) -> Any:
     return Option(help=text, rich_help_panel="Formats (faster and smaller, at some cost in accuracy)")
 
 
+def _feature(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Features")
+
+
 def _port(name: str) -> Any:
     return Option(help=f"For {name}; 0 takes any free port.", min=0, max=65535)
 
@@ -57,6 +61,14 @@ def build(
     ] = None,
     tokenizer: Annotated[str | None, Option(help="A hub id or a folder, for a checkpoint without one.")] = None,
     chatglm_version: Annotated[int | None, Option(help="2 or 3, if the checkpoint's files do not tell.")] = None,
+    lora: Annotated[list[str] | None, _feature("NAME=PATH of a PEFT adapter. Repeat it for several.")] = None,
+    draft: Annotated[str | None, _feature("A small model with the same tokenizer, for speculative decoding.")] = None,
+    attention_window: Annotated[
+        list[int] | None, _feature("Tokens that a layer sees. Repeat it for layers in turn.")
+    ] = None,
+    sink_tokens: Annotated[int | None, _feature("First tokens that stay in view beyond the window.")] = None,
+    tp: Annotated[int | None, _feature("GPUs that share each layer.")] = None,
+    pp: Annotated[int | None, _feature("Stages that the layers are divided among.")] = None,
     max_batch_size: Annotated[int | None, _limit("Sequences decoded at once, and rows in a request.")] = None,
     max_input_length: Annotated[int | None, _limit("Tokens in a prompt.")] = None,
     max_sequence_length: Annotated[int | None, _limit("Tokens in a prompt and its output together.")] = None,
@@ -69,7 +81,15 @@ def build(
     from tidehorn_build.recipe import Recipe, read_listing
     from tidehorn_build.repository import build_listed
 
-    fields = {key: value for key, value in context.params.items() if key in Recipe.model_fields and value is not None}
+    fields = {
+        key: value for key, value in context.params.items() if key in Recipe.model_fields and value not in (None, ())
+    }
+    if attention_window:
+        fields["attention_window"] = attention_window
+    if lora:
+        fields["lora"] = dict(entry.partition("=")[::2] for entry in lora)
+        if len(fields["lora"]) < len(lora) or not all(fields["lora"].values()):
+            raise TidehornError("Each --lora must be NAME=PATH, with a name of its own.")
     if model is None:
         if fields or name or not read_listing(repository):
             raise TidehornError(f"Name a MODEL, or list models and their options in {repository / 'models.toml'}.")

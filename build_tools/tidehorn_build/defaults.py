@@ -61,7 +61,8 @@ def choose_limits(recipe: Recipe, family: Family, device: DeviceName) -> Limits:
         max_beam_width=recipe.max_beam_width or 8,
         memory_budget=recipe.memory_budget,
     )
-    if longest and length > longest:
+    windows = recipe.attention_window or [0]
+    if longest and length > longest and not (all(windows) and max(windows) + recipe.sink_tokens <= longest):
         raise TidehornError(f"max_sequence_length is {length}, but the model has only {longest} positions")
     if not 0 < limits.max_input_length < length:
         raise TidehornError(

@@ -37,7 +37,7 @@ def _encode(product: Int8Linear, make: Callable[[], Tensor], dtype: torch.dtype)
 
 def _quantised(record: Record, product: Int8Linear, layers: Layers) -> Record:
     _, (x, weight, bias), output = record
-    name, source = next((name, known) for name, known in layers.weights.items() if known.meta is weight)
+    source = layers.weights[name := layers.name_of(weight)]
     parts = product.encode(source.meta, layers.dtype)
     for index, (suffix, meta) in enumerate(zip(("codes", "scales"), parts)):
         make = partial(lambda index: _encode(product, source.make, layers.dtype)[index], index)
@@ -45,32 +45,34 @@ def _quantised(record: Record, product: Int8Linear, layers: Layers) -> Record:
     return product, (x, parts[0], bias, parts[1]), output
 
 
-def quantise(formats: Formats, device: DeviceName, layers: Layers, name: str, records: list[Record]) -> None:
+def quantise(
+    formats: Formats, device: DeviceName, layers: Layers, name: str, inputs: list[Tensor], records: list[Record]
+) -> None:
     """Changes the records of the pass `name`."""
     settings = {"cache": formats.kv_cache, "state_dtype": formats.state_dtype}
     stems = {output for operator, _, output in records if isinstance(operator, Neighbours)}
     products = []
-    for index, (operator, inputs, output) in enumerate(records):
+    for index, (operator, used, output) in enumerate(records):
         changes = {field: value for field, value in settings.items() if value and hasattr(operator, field)}
-        records[index] = replace(operator, **changes), inputs, output
-        if isinstance(operator, Linear) and inputs[0] not in stems and inputs[1] is not None and fits(inputs[1]):
+        records[index] = replace(operator, **changes), used, output
+        if isinstance(operator, Linear) and used[0] not in stems and used[1] is not None and fits(used[1]):
             products.append(index)
     # Errors at a decoder's ends cost the most. So INT4's head has 8 bits, and FP8 spares the head too.
-    kind = "int8" if (formats.quantize, name) == ("int4", "head") else formats.quantize
-    for index in products[FP8_PRODUCTS] if kind == "fp8" and name != "encode" else products:
+    # An encoder is bound by arithmetic, so 4 bits would cost it accuracy and gain it no speed.
+    kind = "int8" if formats.quantize == "int4" and not name.startswith("decode") else formats.quantize
+    for index in products[FP8_PRODUCTS] if kind == "fp8" and not name.startswith("encode") else products:
         if kind:
             records[index] = _quantised(records[index], PRODUCTS[device][kind], layers)
 
 
-def check_applied(formats: Formats, program: Program) -> None:
-    mixers = {
-        field for one in program.passes.values() for call in one.stages for field in getattr(call, "settings", ())
-    }
+def check_applied(formats: Formats, programs: list[Program]) -> None:
+    stages = [stage for program in programs for traced in program.passes.values() for stage in traced.stages]
+    mixers = {field for stage in stages for field in getattr(stage, "settings", ())}
     if formats.kv_cache and "cache" not in mixers:
         raise TidehornError("This model keeps no keys and values, so kv_cache does not apply. Try state_dtype.")
     if formats.state_dtype and "state_dtype" not in mixers:
         raise TidehornError("This model has no recurrent state, so state_dtype does not apply. Try kv_cache.")
-    products = {call.operator for block in program.blocks.values() for call in block.calls}
+    products = {call.operator for program in programs for block in program.blocks.values() for call in block.calls}
     if formats.quantize and not any(name.endswith("Linear") for name in products - {"Linear"}):
         raise TidehornError(
             f"None of this model's matrices can be quantised: that takes sides of {NARROWEST} or more, "

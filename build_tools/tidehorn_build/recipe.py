@@ -3,9 +3,9 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, StrictBool, ValidationError
+from pydantic import ByteSize, Field, StrictBool, ValidationError, field_validator, model_validator
 
 from tidehorn.errors import TidehornError, explain
 from tidehorn.manifest import DeviceName, DtypeName, ExecutorName, Formats
@@ -23,6 +23,12 @@ class Recipe(Formats, extra="forbid"):
     streaming: StrictBool | None = None
     tokenizer: str | None = Field(None, min_length=1)
     chatglm_version: Literal[2, 3] | None = None
+    lora: dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], Annotated[str, Field(min_length=1)]] = Field({})
+    draft: str | None = Field(None, min_length=1)
+    attention_window: list[Annotated[int, Field(ge=0, strict=True)]] = Field([])
+    sink_tokens: int = Field(0, ge=0, le=16, strict=True)
+    tp: Count = 1
+    pp: Count = 1
     max_batch_size: Count | None = None
     max_input_length: Count | None = None
     max_sequence_length: Count | None = None
@@ -30,6 +36,17 @@ class Recipe(Formats, extra="forbid"):
     page_size: Count | None = None
     max_beam_width: Count | None = None
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
+
+    @field_validator("attention_window", mode="before")
+    @classmethod
+    def _one_for_all(cls, windows: Any) -> Any:
+        return windows if isinstance(windows, list) else [windows]
+
+    @model_validator(mode="after")
+    def _sinks_have_windows(self) -> Self:
+        if self.sink_tokens and not any(self.attention_window):
+            raise ValueError("sink_tokens needs an attention_window")
+        return self
 
     @classmethod
     def of(cls, fields: Any, where: str) -> "Recipe":

@@ -16,7 +16,9 @@ def built_models(repository: Path) -> list[Manifest]:
 def describe(repository: Path, manifest: Manifest) -> str:
     folder = engine_folder(repository, manifest.name)
     size = sum((folder / name).stat().st_size for name in manifest.weight_files)
-    settings = manifest.model_dump(include={"device", "dtype", "streaming"})
+    settings = manifest.model_dump(
+        include={"device", "dtype", "streaming", "adapters", "draft", "tp", "pp"}, exclude_defaults=True
+    )
     settings |= manifest.formats.model_dump(exclude_none=True) | manifest.limits.model_dump(exclude_none=True)
     lines = [f"{manifest.name}: {manifest.family} from {manifest.source}, {size / 2**30:.2f} GiB of weights"]
     lines += [f"  {key} = {json.dumps(value)}" for key, value in settings.items()]
@@ -34,7 +36,8 @@ def build_listed(repository: Path) -> None:
     for name, recipe in read_listing(repository).items():
         if staging.is_built(repository, name):
             listing = Manifest.read(engine_folder(repository, name)).listing
-            if listing in (None, recipe.model_dump(exclude_defaults=True)):
+            # Compared as text, since the order of the adapters gives them their ids.
+            if listing is None or str(listing) == str(recipe.model_dump(exclude_defaults=True)):
                 continue
         from tidehorn_build.build import build  # imports PyTorch, which a warm start does without
 

@@ -8,24 +8,29 @@ from itertools import groupby
 
 from torch import Tensor
 
+from tidehorn.decoding.window import Reach
 from tidehorn.mixers.base import Mixer, Stateful
-from tidehorn.models.family import Family
+from tidehorn.models.family import TOKENS, Family
 from tidehorn.models.layers import Layers
 from tidehorn.operators import RECORDS, Record
-from tidehorn.program import Block, BlockCall, Call, Pass, Program, Spec, State
+from tidehorn.program import ADAPTED, Block, BlockCall, Call, Pass, Program, Spec, State
 
-Rewrite = Callable[[str, list[Record]], None]  # may change a pass's records before they are cut
+Rewrite = Callable[[str, list[Tensor], list[Record]], None]  # takes a pass's name and inputs, and changes its records
 
 
-def trace(family: Family, layers: Layers, page_size: int, rewrites: list[Rewrite]) -> Program:
+def trace(family: Family, layers: Layers, page_size: int, rewrites: list[Rewrite], adapted: bool = False) -> Program:
     """Leaves in `layers` only the weights that the program reads."""
     program = Program(passes={}, blocks={}, states={})
     for name, (forward, specs) in family.passes().items():
-        hidden = _Tracer(program, layers, page_size, name).trace(partial(forward, layers), specs, rewrites)
+        for suffix in ("", ADAPTED)[: 1 + adapted]:
+            hidden = _Tracer(program, layers, page_size, name + suffix).trace(partial(forward, layers), specs, rewrites)
     _Tracer(program, layers, page_size, "head").trace(partial(family.head, layers), [hidden], rewrites)
     layers.check_all_claimed(family.spare_weights)
     stages = [stage for traced in program.passes.values() for stage in traced.stages]
     read = {name for stage in stages for name in (stage.weights if isinstance(stage, BlockCall) else stage.inputs)}
+    attentions = [stage.settings for stage in stages if isinstance(stage, Call) and "window" in stage.settings]
+    if attentions and all(each["window"] for each in attentions):
+        program.reach = Reach(*(max(each[field] for each in attentions) for field in Reach._fields))
     layers.weights = {name: weight for name, weight in layers.weights.items() if name in read}
     return program
 
@@ -55,8 +60,13 @@ class _Tracer:
         RECORDS.set(records)
         inputs = [spec.empty(2, device="meta") for spec in specs]
         output = forward(*inputs)
+        result = _spec(output)
+        inputs += [TOKENS.empty(2, device="meta")] * self.name.endswith(ADAPTED)
         for rewrite in rewrites:
-            rewrite(self.name, records)
+            rewrite(self.name, inputs, records)
+        if not records:
+            return result
+        output = records[-1][2]
 
         self.weights = {weight.meta: name for name, weight in self.layers.weights.items()}
         values = [*inputs, *(made for _, _, made in records)]
@@ -72,7 +82,7 @@ class _Tracer:
             stages += map(self._mixer, group) if mixers else [self._block(group)]
         names = [self.names[value] for value in inputs]
         self.program.passes[self.name] = Pass(inputs=names, stages=stages, output=self.names[output])
-        return _spec(output)
+        return result
 
     def _mixer(self, record: Record) -> Call:
         mixer, inputs, _ = record

@@ -32,7 +32,7 @@ def _write(folder: Path, inputs: dict[str, Port], outputs: dict[str, Port], **fi
 
 
 def write_stage(
-    folder: Path, stage: Stage, max_batch_size: int, count: int = 1, kind: str = "KIND_CPU", decoupled: bool = False
+    folder: Path, stage: Stage, max_batch_size: int, count: int = 1, decoupled: bool = False, **group: Any
 ) -> None:
     _write(
         folder,
@@ -40,7 +40,7 @@ def write_stage(
         stage.outputs,
         backend="python",
         max_batch_size=max_batch_size,
-        instance_group=[{"count": count, "kind": kind}],
+        instance_group=[{"count": count, "kind": "KIND_CPU"} | group],
         model_transaction_policy={"decoupled": decoupled},
     )
     source = f"from tidehorn.serving.{stage.adapter} import TritonPythonModel  # noqa: F401\n"
@@ -53,7 +53,9 @@ def write_ensemble(repository: Path, manifest: Manifest) -> None:
     write_stage(
         repository / f"{name}_preprocess", first, rows, count=(2 if manifest.speech else 1) * (2 if cuda else 1)
     )
-    write_stage(repository / f"{name}_engine", engine, rows, 1, "KIND_GPU" if cuda else "KIND_CPU", manifest.streaming)
+    # Triton starts an engine on each GPU. One with several ranks starts the rest itself.
+    group = {"kind": "KIND_GPU", "gpus": [0] * (manifest.tp * manifest.pp > 1)} if cuda else {}
+    write_stage(repository / f"{name}_engine", engine, rows, 1, manifest.streaming, **group)
     write_stage(repository / f"{name}_postprocess", last, rows, decoupled=manifest.streaming)  # two would reorder
 
     links = [first.inputs, first.outputs, last.inputs, last.outputs]  # the tensors before, between and after the steps

@@ -38,6 +38,7 @@ class SpeechOptions(TypedDict, total=False):
     skip_silence: bool | None
     min_tokens: int | None
     max_tokens: int | None
+    lora_name: str | None
 
 
 class TextOptions(TypedDict, total=False):
@@ -58,6 +59,10 @@ class TextOptions(TypedDict, total=False):
     beam_width: int | None
     length_penalty: float | None
     return_log_probs: bool | None
+    lora_name: str | None
+    guided_decoding_guide_type: Literal["json", "json_schema", "regex", "ebnf_grammar"] | None
+    guided_decoding_guide: str | None
+    num_draft_tokens: int | None
 
 
 DTYPES = {int: np.int32, float: np.float32, list[float]: np.float32, bool: bool}  # the rest are strings

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sequence
+from tidehorn.device import Download
+from tidehorn.errors import RequestError
 
 
 class Hypothesis(NamedTuple):
@@ -12,13 +14,16 @@ class Hypothesis(NamedTuple):
     log_probs: list[float]
     finish_reason: str
     score: float
+    logits: dict[int, Download]
 
 
 async def beam_search(decoder: Decoder, root: Sequence, width: int, length_penalty: float = 1) -> list[Hypothesis]:
     """The best `width` endings of `root`, best first. Scores are log-probability / length ** penalty."""
+    if width > decoder.max_beam_width:
+        raise RequestError(f"the beam width is {width}, and this model's limit is {decoder.max_beam_width}")
     sampling = replace(root.sampling, branching=True)
     finished: list[Hypothesis] = []
-    parents, beams = list[Sequence](), [Sequence(root.tokens, sampling, root.source)]
+    parents, beams = list[Sequence](), [replace(root, sampling=sampling)]
     async with decoder.reserved(width):
         try:
             for length in range(1, sampling.max_tokens + 1):
@@ -35,10 +40,11 @@ async def beam_search(decoder: Decoder, root: Sequence, width: int, length_penal
                     stops = token in sampling.end_tokens
                     if not stops and length < sampling.max_tokens:
                         if len(beams) < width:
-                            beams.append(parent.branch(token, log_prob))
+                            beams.append(parent.branch([token], log_prob))
                     elif rank < width:
                         output, log_probs = [*parent.output, token], [*parent.log_probs, log_prob]
-                        finished.append(Hypothesis(output, log_probs, "stop" if stops else "length", total / scale))
+                        reason = "stop" if stops else "length"
+                        finished.append(Hypothesis(output, log_probs, reason, total / scale, parent.logits))
                 finished = sorted(finished, key=lambda hypothesis: -hypothesis.score)[:width]
                 if not beams or (len(finished) == width and sum(beams[0].log_probs) / scale <= finished[-1].score):
                     break

@@ -2,8 +2,8 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from math import isfinite
 
 from tidehorn.decoding.pool import Pool
@@ -12,8 +12,10 @@ from tidehorn.decoding.runner import Runner
 from tidehorn.decoding.scheduler import Scheduler, Step
 from tidehorn.decoding.sequence import Sequence
 from tidehorn.device import Download
-from tidehorn.errors import RequestError, TidehornError
+from tidehorn.errors import TidehornError
 from tidehorn.network import Network
+
+STUCK = "no token can be chosen: all are banned, the guide is too complex, or the model's dtype overflowed"
 
 
 class Decoder:
@@ -21,14 +23,17 @@ class Decoder:
         limits, capacity = network.manifest.limits, network.capacity
         # Pages can be shared between requests only if they are all the state there is.
         reuse = all(state.pool == "pages" for state in network.program.states.values())
+        self.recurrent, reach = not reuse, network.program.reach
         self.scheduler = Scheduler(
-            Pool(capacity.seats), Pool(capacity.pages), limits.page_size, limits.max_step_tokens, reuse
-        )
+            Pool(capacity.seats), Pool(capacity.pages), limits.page_size, limits.max_step_tokens, reuse,
+            limits.max_batch_size, reach,
+        )  # fmt: skip
         self.runner = Runner(network, rules)
-        self.max_length = min(limits.max_sequence_length, capacity.pages * limits.page_size)
+        fits = reach.most_pages(limits.max_sequence_length, limits.page_size, limits.max_step_tokens) <= capacity.pages
+        self.max_length = limits.max_sequence_length if fits else capacity.pages * limits.page_size
         self.max_prompt_length = min(limits.max_input_length, self.max_length - 1)
         self.max_beam_width = min(limits.max_beam_width, capacity.seats)
-        self._beams, self._reserving = asyncio.Semaphore(capacity.seats), asyncio.Lock()
+        self._branches, self._reserving = asyncio.Semaphore(capacity.seats), asyncio.Lock()
         self._ends: dict[Sequence, asyncio.Future[None]] = {}
         self._task: asyncio.Task[None] | None = None
 
@@ -47,14 +52,12 @@ class Decoder:
                 self.scheduler.end(sequence, "cancelled")
 
     @asynccontextmanager
-    async def reserved(self, beams: int) -> AsyncIterator[None]:
-        """Lets no more beams search at once than there are seats, or they would keep evicting each other."""
-        if beams > self.max_beam_width:
-            raise RequestError(f"the beam width is {beams}, and this model's limit is {self.max_beam_width}")
+    async def reserved(self, seats: int) -> AsyncIterator[None]:
+        """Lets no more sequences branch at once than there are seats, or they would keep evicting each other."""
         async with AsyncExitStack() as held:
             async with self._reserving:
-                for _ in range(beams):
-                    await held.enter_async_context(self._beams)
+                for _ in range(seats):
+                    await held.enter_async_context(self._branches)
             yield
 
     async def _run(self) -> None:
@@ -62,27 +65,35 @@ class Decoder:
         previous = None
         while previous or self._ends:
             step = self.scheduler.schedule()
-            current = self._launch(step) if step.tokens else None
+            current = None
+            if step.tokens:
+                with self._guarding(step):
+                    self.runner.start(step)
+                    if previous and any(sequence.guide for sequence in step.special):
+                        await self._finish(*previous)  # while the device works on this step's logits
+                        previous = None
+                    current = step, self.runner.choose(step)
             if previous:
                 await self._finish(*previous)
             previous = current
             await asyncio.sleep(0)
 
-    def _launch(self, step: Step) -> tuple[Step, Download] | None:
+    @contextmanager
+    def _guarding(self, step: Step) -> Iterator[None]:
         try:
-            return step, self.runner.run(step)
+            yield
         except Exception as error:
-            self._fail_step(step, error)
-            return None
+            traceback.print_exception(error)
+            self._fail((row.sequence for row in step.rows), f"a decoding step failed: {error}")
 
     async def _finish(self, step: Step, download: Download) -> None:
-        try:
-            results = (await download.arrive()).tolist()
-        except Exception as error:
-            self._fail_step(step, error)
-            return
+        results = []
+        with self._guarding(step):
+            arrived = await download.arrive()
+            self.runner.followers.check()
+            results = arrived.tolist()
         stuck = (row.sequence for row, result in zip(step.choosing, results) if not isfinite(result[1]))
-        self._fail(stuck, "no token can be chosen: all are banned, or the model's dtype overflowed")
+        self._fail((sequence for sequence in stuck if not sequence.drafted), STUCK)  # a wrong draft may lead anywhere
         for sequence in self.scheduler.finish(step, results):
             try:
                 if sequence.listener and sequence.listener(sequence):
@@ -91,10 +102,6 @@ class Decoder:
                 self._fail([sequence], f"its output could not be passed on: {error}")
             if sequence.finish_reason and not self._ends[sequence].done():
                 self._ends[sequence].set_result(None)
-
-    def _fail_step(self, step: Step, error: Exception) -> None:
-        traceback.print_exception(error)
-        self._fail((row.sequence for row in step.singles + step.chunks), f"a decoding step failed: {error}")
 
     def _fail(self, sequences: Iterable[Sequence], message: str) -> None:
         for sequence in sequences:

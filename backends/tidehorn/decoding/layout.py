@@ -4,6 +4,7 @@ from itertools import accumulate, chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tidehorn.decoding.scheduler import MAX_CHUNKS, Step
 from tidehorn.device import Device
@@ -19,6 +20,7 @@ class Layout:
         self.device, self.page_size = device, page_size
         shapes = {
             "seats": (max_tokens,),
+            "adapters": (max_tokens,),
             "positions": (max_tokens,),
             "cells": (max_tokens,),
             "singles": (max_rows, SPAN),
@@ -36,8 +38,8 @@ class Layout:
             for (name, shape), start, size in zip(shapes.items(), starts, sizes)
         }
 
-    def write(self, step: Step) -> None:
-        rows = step.singles + step.chunks
+    def describe(self, step: Step) -> NDArray[np.int32]:
+        rows = step.rows
         pages = np.fromiter(chain.from_iterable(row.sequence.pages for row in rows), np.int32)
         firsts = dict(zip((row.sequence for row in rows), accumulate((row.length for row in rows), initial=0)))
         page_lists = accumulate((len(row.sequence.pages) for row in rows), initial=0)
@@ -59,6 +61,7 @@ class Layout:
         positions = start + np.arange(step.tokens) - first
         contents = {
             "seats": seats,
+            "adapters": np.repeat([row.sequence.sampling.adapter for row in rows], table[:, 1]),
             "positions": positions,
             "cells": pages[page_list + positions // self.page_size] * self.page_size + positions % self.page_size,
             "singles": table[: len(step.singles)].ravel(),
@@ -70,6 +73,9 @@ class Layout:
         host = np.zeros(self._starts["pages"] + len(pages), np.int32)
         for name, content in contents.items():
             host[self._starts[name] :][: len(content)] = content
+        return host
+
+    def write(self, host: NDArray[np.int32]) -> None:
         self._buffer[: len(host)].copy_(self.device.stage(host), non_blocking=True)
 
     def batch(self, tokens: int, chunked: bool) -> Batch:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class Pool:
-    """Entries 1 to `size`, each with a count of its holders. Entry 0 is for padding.
+    """Entries 1 to `size`, each with a count of its holders. Entry 0 is for padding and gaps, and has none.
 
     An entry may have a key that names its content. It can then be found after its last holder has gone, until its
     place is needed.
@@ -32,13 +32,13 @@ class Pool:
 
     def fork(self, entries: list[int]) -> list[int]:
         """The same entries, with one more holder."""
-        for entry in entries:
+        for entry in filter(None, entries):
             self._unused.pop(entry, None)
             self._holders[entry] += 1
         return entries.copy()
 
     def free(self, entries: Iterable[int]) -> None:
-        for entry in entries:
+        for entry in filter(None, entries):
             self._holders[entry] -= 1
             if not self._holders[entry]:
                 self._unused[entry] = None
@@ -48,7 +48,7 @@ class Pool:
         return self._holders[entry]
 
     def name(self, entry: int, key: bytes) -> None:
-        if key not in self._entries and entry not in self._keys:
+        if entry and key not in self._entries and entry not in self._keys:
             self._entries[key], self._keys[entry] = entry, key
 
     def find(self, key: bytes) -> int | None:

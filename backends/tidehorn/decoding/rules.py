@@ -80,9 +80,10 @@ class Penalties:
 
     def apply(self, logits: Tensor, rows: Rows, settings: Tensor) -> None:
         places = torch.arange(rows.history.shape[1], device=logits.device)
-        live = places < rows.lengths[:, None]
+        history = rows.history[rows.seats]
+        live = (places < rows.lengths[:, None]) & (history >= 0)
         # The unused places add nothing. They are spread out, since additions to one token would queue.
-        tokens = torch.where(live, rows.history[rows.seats], places % logits.shape[1])
+        tokens = torch.where(live, history, places % logits.shape[1])
         seen, counts = (
             torch.zeros_like(logits).scatter_add_(1, tokens, counted.float())
             for counted in (live, live & (places >= rows.prompt_lengths[:, None]))

@@ -4,29 +4,22 @@ Every seat's tokens are kept on the device, and a step reads its inputs from the
 without knowing what the one before it chose.
 """
 
-from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tidehorn.decoding import choice
-from tidehorn.decoding.layout import Layout
+from tidehorn.decoding import choice, guides
+from tidehorn.decoding.forward import Forward
+from tidehorn.decoding.ranks import Followers
 from tidehorn.decoding.rules import Rows, Rule
 from tidehorn.decoding.scheduler import Step
 from tidehorn.decoding.sequence import Sequence
 from tidehorn.device import Download
-from tidehorn.network import Network, Tap
+from tidehorn.network import Network
 from tidehorn.program import BlockCall, bucket_for, buckets
-
-
-def _show(step: Step, mixer: str, inputs: Tensor) -> None:
-    first = 0
-    for sequence, position, length in step.singles + step.chunks:
-        if sequence.tap:
-            sequence.tap(mixer, position, inputs[first : first + length])
-        first += length
 
 
 class Runner:
@@ -34,12 +27,10 @@ class Runner:
         self.network, self.rules = network, rules
         device = self.device = network.device
         limits, seats = network.manifest.limits, network.capacity.seats
-        self.token_sizes, self.row_sizes = buckets("decode", limits), buckets("head", limits)
-        max_rows = limits.max_batch_size
-        max_pages = seats * -(-limits.max_sequence_length // limits.page_size)
-        self.layout = Layout(device, limits.max_step_tokens, max_rows, max_pages, limits.page_size)
+        self.followers = Followers(network)
+        self.forward = Forward(network)
+        self.history, self.row_sizes, max_rows = self.forward.history, buckets("head", limits), limits.max_batch_size
 
-        self.history = device.zeros(seats + 1, limits.max_sequence_length + 1, dtype=torch.int32)
         # Each seat's settings, for the choice and for each rule. FP64 holds token ids and 32-bit keys exactly.
         self._choices = device.zeros(seats + 1, choice.WIDTH, dtype=torch.float64)
         self._settings = [device.zeros(seats + 1, rule.width, dtype=torch.float64) for rule in rules]
@@ -49,55 +40,72 @@ class Runner:
         assert isinstance(head, BlockCall)
         block = network.program.blocks[head.block]
         [hidden], [logits] = block.inputs.values(), block.outputs.values()
-        self._hidden = hidden.empty(max_rows, device=device.torch).zero_()
+        self.width = hidden.shape[0]
         self._padded_logits = device.zeros(max_rows, *logits.shape, dtype=torch.float32)
         self.logits = self._padded_logits[:, : network.manifest.vocab_size]
+        self._allowed = device.zeros(max_rows, -(-self.logits.shape[1] // 32), dtype=torch.int32)
         self._results = device.zeros(max_rows, 2, dtype=torch.float32)  # token, log-probability
         # That pair again, then the likeliest tokens: enough that a beam goes on though all its end tokens are there.
         ends = len(network.manifest.text.end_tokens) + 1 if network.manifest.text else 0
         self._candidates = min(limits.max_beam_width + max(limits.max_beam_width, ends), self.logits.shape[1])
         self._ranked = device.zeros(max_rows, 2 + 2 * self._candidates, dtype=torch.float32)
-        self._prepare()
-
-    def _prepare(self) -> None:
-        for size in reversed(self.token_sizes):  # largest first, so that the smaller graphs fit in its memory
-            if size > 1:
-                self.device.prepare(self._forward, size, True)
-            if size <= bucket_for(self.network.capacity.seats, self.token_sizes):
-                self.device.prepare(self._forward, size, False)
         for size in reversed(self.row_sizes):
-            self.device.prepare(self._head, size)
-            for index in range(len(self.rules)):
-                self.device.prepare(self._apply_rule, size, index)
-            self.device.prepare(self._choose, size)
-            self.device.prepare(self._rank, size)
+            for work in self._head, self._apply_guides, self._choose, self._rank:
+                device.prepare(work, size)
+            for index in range(len(rules)):
+                device.prepare(self._apply_rule, size, index)
 
     def run(self, step: Step) -> Download:
-        """Launches the step, and the download of what `Scheduler.finish` takes."""
-        device, rows = self.device, len(step.choosing)
+        self.start(step)
+        return self.choose(step)
+
+    def start(self, step: Step) -> None:
+        """Launches the step as far as its logits."""
         if step.admitted:
             self._admit(step.admitted)
-        for pool, pairs in step.copies.items():
-            self.network.copy_entries(pool, *device.upload(np.array(pairs)).T)
-        self.layout.write(step)
-        tokens = bucket_for(step.tokens, self.token_sizes) if device.tuned else step.tokens
-        if any(row.sequence.tap for row in step.singles + step.chunks):
-            self._forward(tokens, bool(step.chunks), partial(_show, step))  # a graph has no place for a call
-        elif any(row.sequence.logits is not None for row in step.singles + step.chunks):
-            self._keep_logits(step, self._forward(tokens, bool(step.chunks)))
-        else:
-            device.launch(self._forward, tokens, bool(step.chunks))
-        branching = any(row.sequence.sampling.branching for row in step.choosing)
-        if rows:
-            size = bucket_for(rows, self.row_sizes) if device.tuned else rows
-            device.launch(self._head, size)
+        order = self.forward.order(step)
+        firsts = accumulate((row.length for row in step.rows), initial=0)
+        watched = [  # the rows in a prompt that wants to be shown, and where their tokens are
+            (sequence, position, slice(first, first + min(length, sequence.prompt_length - position)))
+            for (sequence, position, length), first in (zip(step.rows, firsts) if step.special else ())
+            if position < sequence.prompt_length and (sequence.tap or sequence.sampling.context_logits)
+        ]
+
+        def show(name: str, values: Tensor) -> None:
+            for sequence, position, tokens in watched:
+                if sequence.tap:
+                    sequence.tap(name, position, values[tokens])
+
+        with self.followers.obeying(order):
+            hidden = self.forward.obey(order, show if watched else None)
+        for sequence, position, tokens in watched:
+            if hidden is not None and sequence.sampling.context_logits:
+                self._keep_context_logits(sequence, position, hidden[tokens])
+        if step.choosing:
+            self.device.launch(self._head, self._size(step))
+        for index, (sequence, position, length) in enumerate(step.choosing if step.special else ()):
+            if sequence.sampling.generation_logits:
+                sequence.logits[position + length - 1] = self.device.download(self.logits[index : index + 1])
+
+    def choose(self, step: Step) -> Download:
+        """Launches the rest, and the download of what `Scheduler.finish` takes. Guides need their tokens known."""
+        device, size = self.device, self._size(step)
+        ranked = any(row.sequence.sampling.branching and row.sequence.sampling.ranked for row in step.choosing)
+        if step.choosing:
             for index, users in enumerate(self._users):
                 if users and not users.isdisjoint(row.sequence.seat for row in step.choosing):
                     device.launch(self._apply_rule, size, index)
+            if any(sequence.guide for sequence in step.special):
+                allowed = guides.allowed_tokens(step.choosing, self._allowed.shape[1])
+                self._allowed[: len(allowed)].copy_(device.stage(allowed), non_blocking=True)
+                device.launch(self._apply_guides, size)
             device.launch(self._choose, size)
-            if branching:
+            if ranked:
                 device.launch(self._rank, size)
-        return device.download((self._ranked if branching else self._results)[:rows])
+        return device.download((self._ranked if ranked else self._results)[: len(step.choosing)])
+
+    def _size(self, step: Step) -> int:
+        return bucket_for(len(step.choosing), self.row_sizes) if self.device.tuned else len(step.choosing)
 
     def _admit(self, sequences: list[Sequence]) -> None:
         upload, stride = self.device.upload, self.history.stride(0)
@@ -116,28 +124,22 @@ class Runner:
         tokens = np.concatenate([sequence.tokens for sequence in sequences], dtype=np.int32)
         self.history.view(-1)[upload(places)] = upload(tokens)
 
-    def _forward(self, size: int, chunked: bool, tap: Tap | None = None) -> Tensor:
-        batch = self.layout.batch(size, chunked)
-        tokens = self.history[self.layout.fields["seats"][:size], batch.positions]
-        hidden = self.network.run("decode", batch, tokens, batch.positions, tap=tap)
-        last = self.layout.fields["choices"][:size, 0]
-        torch.index_select(hidden, 0, last, out=self._hidden[: len(last)])
-        return hidden
-
-    def _keep_logits(self, step: Step, hidden: Tensor) -> None:
-        rows = step.singles + step.chunks
-        for row, own in zip(rows, hidden[: step.tokens].split([row.length for row in rows])):
-            for run in own.split(self.row_sizes[-1]) if row.sequence.logits is not None else ():
-                padded = pad(run, (0, 0, 0, bucket_for(len(run), self.row_sizes) - len(run)))
-                logits = self.network.run("head", None, padded)[: len(run), : self.logits.shape[1]]
-                row.sequence.logits.append(logits.float().cpu())
+    def _keep_context_logits(self, sequence: Sequence, position: int, hidden: Tensor) -> None:
+        for run in hidden.split(self.row_sizes[-1]):
+            padded = pad(run, (0, 0, 0, bucket_for(len(run), self.row_sizes) - len(run)))
+            logits = self.network.run("head", None, padded)[: len(run), : self.logits.shape[1]]
+            sequence.logits[position] = self.device.download(logits)
+            position += len(run)
 
     def _head(self, size: int) -> None:
-        self._padded_logits[:size] = self.network.run("head", None, self._hidden[:size])
+        self._padded_logits[:size] = self.network.run("head", None, self.forward.hidden[:size])
 
     def _rows(self, size: int) -> Rows:
-        _, seats, lengths, prompt_lengths = self.layout.fields["choices"][:size].unbind(1)
+        _, seats, lengths, prompt_lengths = self.forward.layout.fields["choices"][:size].unbind(1)
         return Rows(seats, lengths, prompt_lengths, self.history)
+
+    def _apply_guides(self, size: int) -> None:
+        guides.ban_others(self.logits[:size], self._allowed[:size])
 
     def _apply_rule(self, size: int, index: int) -> None:
         rows = self._rows(size)

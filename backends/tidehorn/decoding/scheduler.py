@@ -4,16 +4,19 @@ The next step is scheduled before the last one is finished, so a sequence's newe
 device. A sequence that turns out to have ended has then run one step too many, whose result is dropped.
 """
 
+import sys
 from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import blake2b
 from math import isfinite
 from typing import NamedTuple
 
 from tidehorn.decoding.pool import Pool
 from tidehorn.decoding.sequence import Sequence
+from tidehorn.decoding.window import Reach
 
 MAX_CHUNKS = 32  # sequences that may add several tokens to one step; it bounds the grids of the prefill kernels
 
@@ -28,23 +31,37 @@ class Row(NamedTuple):
 class Step:
     singles: list[Row] = field(default_factory=list)
     chunks: list[Row] = field(default_factory=list)
-    choosing: list[Row] = field(default_factory=list)  # the rows that reach their sequence's end, and so get a token
+    choosing: list[Row] = field(
+        default_factory=list
+    )  # each ends where a token is chosen: at its sequence's end, or a draft
     admitted: list[Sequence] = field(default_factory=list)  # whose tokens and settings the device has yet to learn
     copies: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # by pool: (from, to), before it runs
     tokens: int = 0
 
+    @cached_property
+    def rows(self) -> list[Row]:
+        """In the order of their tokens, once the step is scheduled."""
+        return self.singles + self.chunks
+
+    @cached_property
+    def special(self) -> list[Sequence]:
+        return [row.sequence for row in self.rows if row.sequence.special]
+
 
 class Scheduler:
-    def __init__(self, seats: Pool, pages: Pool, page_size: int, max_step_tokens: int, reuse_prefixes: bool) -> None:
-        self.seats, self.pages, self.page_size = seats, pages, page_size
-        self.max_step_tokens, self.reuse_prefixes = max_step_tokens, reuse_prefixes
+    def __init__(
+        self, seats: Pool, pages: Pool, page_size: int, max_step_tokens: int, reuse_prefixes: bool,
+        max_choices: int = sys.maxsize, reach: Reach = Reach(),
+    ) -> None:  # fmt: skip
+        self.seats, self.pages, self.page_size, self.reach = seats, pages, page_size, reach
+        self.max_step_tokens, self.max_choices, self.reuse_prefixes = max_step_tokens, max_choices, reuse_prefixes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.parked: list[Sequence] = []  # have branched, and keep their state for their children
 
     def add(self, sequence: Sequence) -> None:
         # Because it fits alone, the oldest sequence can always take what it needs from the others.
-        assert self._pages_for(sequence.final_length - 1) <= self.pages.size
+        assert self._most_pages(sequence.final_length - 1) <= self.pages.size
         (self.waiting.appendleft if sequence.parent else self.waiting.append)(sequence)
 
     def end(self, sequence: Sequence, reason: str) -> None:
@@ -65,6 +82,13 @@ class Scheduler:
             if sequence.seat and sequence.finish_reason:
                 self._unseat(sequence)
 
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Takes back the end of a parked sequence. A recurrent state cannot do that, and must be whole."""
+        del sequence.tokens[length:], sequence.log_probs[length - sequence.prompt_length :]
+        sequence.computed, kept = min(sequence.computed, length), self._pages_for(length)
+        self.pages.free(sequence.pages[kept:])
+        del sequence.pages[kept:]
+
     def schedule(self) -> Step:
         step = Step()
         for sequence in self.running:  # preemption shortens the list from its end as this goes
@@ -75,8 +99,8 @@ class Scheduler:
             self.running.append(sequence)
             step.admitted.append(sequence)
             self._advance(sequence, step)
-        if self.parked and not self.running and any(one.sampling.branching and one.log_probs for one in self.waiting):
-            self._unseat(self.parked[0])  # the parked wait for a beam that waits for their room
+        if self.parked and not self.running and any(one.is_branch for one in self.waiting):
+            self._unseat(self.parked[0])  # the parked wait for a branch that waits for their room
         return step
 
     def finish(self, step: Step, results: list[list[float]]) -> list[Sequence]:
@@ -85,7 +109,11 @@ class Scheduler:
         A result is a token and its log-probability, then any candidates in the same form.
         """
         grown = []
-        for (sequence, _, _), result in zip(step.choosing, results):
+        for (sequence, position, length), result in zip(step.choosing, results):
+            if sequence.sampling.branching:
+                sequence.picks[position + length] = int(result[0]), result[1]
+                if position + length < len(sequence.tokens):
+                    continue
             sequence.awaited -= 1
             if sequence.finish_reason:
                 continue
@@ -95,28 +123,32 @@ class Scheduler:
             if sequence.sampling.branching:
                 sequence.candidates = [(int(token), p) for token, p in zip(result[2::2], result[3::2]) if isfinite(p)]
                 self.end(sequence, "branch")
-                continue
-            sequence.tokens.append(int(result[0]))
-            sequence.log_probs.append(result[1])
-            if sequence.tokens[-1] in sequence.sampling.end_tokens:
-                self.end(sequence, "stop")
-            elif len(sequence.tokens) == sequence.final_length:
-                self.end(sequence, "length")
+            elif reason := sequence.add(int(result[0]), result[1]):
+                self.end(sequence, reason)
         return grown
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def _most_pages(self, tokens: int) -> int:
+        """That a sequence of this length holds at once."""
+        return self.reach.most_pages(tokens, self.page_size, self.max_step_tokens)
+
     def _has_room(self, step: Step) -> bool:
-        return step.tokens < self.max_step_tokens and len(step.chunks) < MAX_CHUNKS
+        choices = len(step.choosing) < self.max_choices
+        return choices and step.tokens < self.max_step_tokens and len(step.chunks) < MAX_CHUNKS
 
     def _advance(self, sequence: Sequence, step: Step) -> None:
         known = len(sequence.tokens) + sequence.awaited
         length = min(known - sequence.computed, self.max_step_tokens - step.tokens)
         if not length or known == sequence.final_length or (length > 1 and len(step.chunks) == MAX_CHUNKS):
             return
+        settled = known - sequence.drafted  # the places from here on get a choice
+        if len(step.choosing) + sequence.computed + length + 1 - max(settled, sequence.computed + 1) > self.max_choices:
+            return
         missing = self._pages_for(sequence.computed + length) - len(sequence.pages)
         if missing > 0:
+            self.pages.free(self.reach.leave_behind(sequence.pages, min(sequence.computed, settled), self.page_size))
             while self.pages.available < missing and self.parked:
                 self._unseat(self.parked[0])
             while self.pages.available < missing:
@@ -130,6 +162,9 @@ class Scheduler:
         (step.singles if length == 1 else step.chunks).append(row)
         step.tokens += length
         sequence.computed += length
+        if sequence.drafted:
+            ends = range(max(settled, row.position + 1), min(sequence.computed + 1, known))
+            step.choosing += [row._replace(length=end - row.position) for end in ends]
         if sequence.computed == known:
             sequence.awaited += 1
             step.choosing.append(row)
@@ -140,14 +175,16 @@ class Scheduler:
             return self._inherit(sequence, sequence.parent, step)
         if not self.seats.available or sequence.awaited:
             return False
-        reused = self._find_prefix(sequence) if self.reuse_prefixes and sequence.logits is None else []
-        missing = self._pages_for(len(sequence.tokens)) - len(reused)
-        revived = sum(not self.pages.holders(page) for page in reused)
+        reused = self._find_prefix(sequence) if self.reuse_prefixes and not sequence.sampling.context_logits else []
+        self.reach.leave_behind(reused, len(reused) * self.page_size, self.page_size)
+        length, held = len(sequence.tokens), list(filter(None, reused))
+        missing = min(self._pages_for(length) - len(reused), self._most_pages(length) - len(held))
+        revived = sum(not self.pages.holders(page) for page in held)
         spare = self.pages.available - missing - revived
         if spare < len(self.running) and spare < sum(map(self._will_grow, self.running)):
             return False
         [sequence.seat] = self.seats.allocate(1)
-        sequence.pages = self.pages.fork(reused) + self.pages.allocate(missing)
+        sequence.pages = self.pages.fork(reused) + self.pages.allocate(0 if self.reach.window else missing)
         sequence.computed = len(reused) * self.page_size
         del sequence.page_keys[len(reused) :]
         return True
@@ -185,7 +222,8 @@ class Scheduler:
         keys = sequence.page_keys
         if index == len(keys):
             tokens = array("i", sequence.tokens[index * self.page_size : (index + 1) * self.page_size])
-            keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=16).digest())
+            start = b"%d:%b" % (sequence.sampling.adapter, sequence.sampling.salt)
+            keys.append(blake2b((keys[-1] if keys else start) + tokens.tobytes(), digest_size=16).digest())
         return keys[index]
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
@@ -200,5 +238,5 @@ class Scheduler:
 
     def _offer_pages(self, sequence: Sequence) -> None:
         """Called once all of `sequence.tokens` are computed, so a failed step never leaves a page to be found."""
-        for index in range(len(sequence.page_keys), len(sequence.tokens) // self.page_size):
+        for index in range(len(sequence.page_keys), (len(sequence.tokens) - sequence.drafted) // self.page_size):
             self.pages.name(sequence.pages[index], self._page_key(sequence, index))

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="assignment, misc"
 """GPU forms of the per-token work between products. `operators.py` has the plain forms."""
 
 from dataclasses import dataclass
@@ -134,3 +135,21 @@ def activate(activation: Activation | None, x: Tensor, fp8: bool = False) -> Any
         x, y, scales, width, kind, 512 * warps, blocks if fp8 else 1, num_warps=warps, launch_pdl=OVERLAP
     )
     return result
+
+
+@triton.jit
+def _keep_own(
+    x: tl.tensor, adapters: tl.tensor, owners: tl.tensor, RANKS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr
+) -> None:  # fmt: skip
+    token, rank = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    others = tl.load(owners + rank, rank < RANKS) != tl.load(adapters + token // RUN)
+    follow()
+    tl.store(x + token * RANKS + rank, 0.0, others & (rank < RANKS))
+
+
+def keep_own(x: Tensor, adapters: Tensor, owners: Tensor) -> Tensor:
+    """Clears the ranks of x [tokens, ranks] that belong to other adapters."""
+    tokens, ranks = x.shape
+    block = triton.next_power_of_2(ranks)
+    _keep_own[tokens,](x, adapters, owners, ranks, tokens // len(adapters), block, num_warps=1, launch_pdl=OVERLAP)
+    return x

@@ -31,7 +31,9 @@ class _Fuser:
 
     def _wants_fp8(self, call: Call) -> bool:
         """Whether the call that was just taken can make its result FP8, for the product after it."""
-        return not self.one_token and call.settings.get("groups", 1) == 1 and self._feeds_only(call.output, 0, Fp8Linear)
+        return (
+            not self.one_token and call.settings.get("groups", 1) == 1 and self._feeds_only(call.output, 0, Fp8Linear)
+        )
 
     def _vector_product(self) -> Instruction | None:
         first = self.calls[0]

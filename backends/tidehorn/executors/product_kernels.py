@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from tidehorn import quantised
-from tidehorn.kernel_parts import widen
 from tidehorn.executors.dense_kernels import Fp8Rows, activate
+from tidehorn.kernel_parts import widen
 from tidehorn.overlap import OVERLAP, follow
 
 GROUP = tl.constexpr(quantised.GROUP)
@@ -106,7 +106,9 @@ def packed_product(x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor
         )
         return linear(x, weight, bias)
     blocks, block_m = triton.cdiv(outputs, BLOCK_N), max(16, triton.next_power_of_2(count))
-    wanted = max(1, min((1024 if block_m == 16 else 256) // blocks, width // (8 * block_m)))  # the parts must stay smaller than the weights
+    wanted = max(
+        1, min((1024 if block_m == 16 else 256) // blocks, width // (8 * block_m))
+    )  # the parts must stay smaller than the weights
     share = triton.cdiv(width, wanted * BLOCK_K) * BLOCK_K
     parts = x.new_empty(count, triton.cdiv(width, share), outputs, dtype=torch.float32)
     _part_product[blocks, parts.shape[1]](

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tidehorn import quantised
-from tidehorn.kernel_parts import encode, scale_of
 from tidehorn.executors.dense_kernels import activated, normalise
+from tidehorn.kernel_parts import encode, scale_of
 from tidehorn.operators import Activation, Norm
 from tidehorn.overlap import OVERLAP, follow
 

@@ -3,6 +3,6 @@
 Importing the package registers them all. Each imports its kernel on first use, since a CPU install has no `triton`.
 """
 
-from tidehorn.mixers import attention, convolution, log_mel, scan
+from tidehorn.mixers import attention, collectives, convolution, log_mel, lookup, scan
 
-__all__ = ["attention", "convolution", "log_mel", "scan"]
+__all__ = ["attention", "collectives", "convolution", "log_mel", "lookup", "scan"]

@@ -22,10 +22,10 @@ def attend(queries: Tensor, cached: Tensor, visible: Tensor | None = None) -> Te
 
 
 @lru_cache(4)  # every layer of a step asks for the same
-def _turns(mixer: tuple[int, int, bool], batch: Batch, rotary: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def _turns(mixer: tuple[int, int, bool], positions: Tensor, rotary: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """For each column of qkv: its own factor at each token, its partner, and that one's factor."""
     heads, kv_heads, interleaved = mixer
-    cos, sin = rotary[batch.positions].unbind(1)
+    cos, sin = rotary[positions].unbind(1)
     pairs = torch.arange(2 * cos.shape[1], device=cos.device)
     first, second = pairs.view(-1, 2).T if interleaved else pairs.view(2, -1)
     own, other = cos.new_ones(len(cos), heads + 2 * kv_heads, dim), cos.new_zeros(len(cos), heads + 2 * kv_heads, dim)
@@ -64,6 +64,7 @@ class SelfAttention(Cached):
     kv_heads: int
     interleaved: bool = False
     window: int = 0  # how many tokens a query sees, itself included; 0 for all
+    sinks: int = 0  # the first tokens, which it sees beyond its window as if they came just before it
 
     def _split(self, qkv: Tensor) -> Tensor:
         return qkv.unflatten(1, (self.heads + 2 * self.kv_heads, -1))
@@ -74,21 +75,35 @@ class SelfAttention(Cached):
     def state(self, page_size: int, qkv: Tensor, rotary: Tensor | None) -> State:
         return State(pool="pages", entry=self.entry(qkv, self.kv_heads, page_size, self._split(qkv).shape[2]))
 
+    def _turn(self, positions: Tensor, qkv: Tensor, rotary: Tensor | None, dim: int) -> tuple[Tensor, ...]:
+        """The queries, and the keys and values."""
+        if rotary is not None:
+            own, partner, other = _turns((self.heads, self.kv_heads, self.interleaved), positions, rotary, dim)
+            qkv = (qkv * own).addcmul_(qkv.gather(1, partner), other).to(qkv.dtype)
+        return qkv.view(len(qkv), -1, dim).split_with_sizes([self.heads, 2 * self.kv_heads], 1)
+
     def plain(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
         kept, (page_size, dim) = Cache(cache, **scales), cache.shape[3:]
-        if rotary is not None:
-            own, partner, other = _turns((self.heads, self.kv_heads, self.interleaved), batch, rotary, dim)
-            qkv = (qkv * own).addcmul_(qkv.gather(1, partner), other).to(qkv.dtype)
-        queries, kv = qkv.view(len(qkv), -1, dim).split_with_sizes([self.heads, 2 * self.kv_heads], 1)
+        queries, kv = self._turn(batch.positions, qkv, rotary, dim)
         kept.write(batch.cells, kv)
         mixed, spans = qkv.new_empty(len(qkv), self.heads * dim), batch.spans
-        if cache.is_cpu and cache.dtype == torch.float32:
+        if cache.is_cpu and cache.dtype == torch.float32 and not self.sinks:
             spans = attend_singles(batch, cache, queries, self.window, mixed)
+        if self.sinks:  # a query gets a second half, which is turned for the sinks and meets only their keys
+            near = self._turn(batch.positions.clamp(max=self.window + self.sinks - 1), qkv, rotary, dim)[0]
+            queries = torch.cat([queries, near], 2) * 2**0.5
         for span in spans:
-            tokens, end = span.tokens, span.position + span.length
-            cached = kept.read(batch.pages[span.pages : span.pages - (-end // page_size)], qkv.dtype)[:, :, :end]
-            distance = batch.positions[tokens, None] - torch.arange(end, device=qkv.device)
-            mixed[tokens] = attend(queries[tokens], cached, (distance >= 0) & (distance < (self.window or end)))
+            end, start = span.position + span.length, max(0, span.position + 1 - self.window) if self.window else 0
+            keys = torch.cat([torch.arange(min(self.sinks, start)), torch.arange(start, end)]).to(qkv.device)
+            cached = kept.read(batch.pages[span.pages + keys // page_size] * page_size + keys % page_size, qkv.dtype)
+            distance, sink = batch.positions[span.tokens, None] - keys, keys < self.sinks
+            if self.sinks:
+                k, v = cached
+                cached = torch.stack([torch.cat([k * ~sink[:, None], k * sink[:, None]], 2), torch.cat([v, v], 2)])
+            visible = (distance >= 0) & ((distance < (self.window or end)) | sink)
+            mixed[span.tokens] = (
+                attend(queries[span.tokens], cached, visible).unflatten(1, (self.heads, -1))[..., :dim].flatten(1)
+            )
         return mixed
 
     def tuned(self, batch: Batch, cache: Tensor, qkv: Tensor, rotary: Tensor | None, **scales: Tensor) -> Tensor:
@@ -96,7 +111,11 @@ class SelfAttention(Cached):
 
         kept = Cache(cache, **scales)
         queries = cache_kernel.store(self._split(qkv), kept, batch.cells, batch.positions, rotary, self.interleaved)
-        return attention_kernel.attend(batch, kept, queries, causal=True, window=self.window)
+        near = None
+        if self.sinks:  # turned again, with the keys and values sent to the page for padding
+            capped, nowhere = batch.positions.clamp(max=self.window + self.sinks - 1), torch.zeros_like(batch.cells)
+            near = cache_kernel.store(self._split(qkv), kept, nowhere, capped, rotary, self.interleaved)
+        return attention_kernel.attend(batch, kept, queries, True, self.window, self.sinks, near)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,9 @@ def attend_singles(batch: Batch, cache: Tensor, queries: Tensor, window: int, mi
     _, heads, dim = queries.shape
     rows = cache.view(-1, dim)
     for tokens, masks, values, starts in _gangs(batch, cache.shape, heads, window):
-        scores = torch.sparse.sampled_addmm(masks, queries.index_select(0, tokens).view(-1, dim), rows.T, alpha=dim**-0.5)
+        scores = torch.sparse.sampled_addmm(
+            masks, queries.index_select(0, tokens).view(-1, dim), rows.T, alpha=dim**-0.5
+        )
         weights = scores.values().view(len(starts), -1).softmax(1).view(-1)
         bags = torch.embedding_bag(rows, values, starts, per_sample_weights=weights)[0]
         mixed.index_copy_(0, tokens, bags.view(len(tokens), -1))

@@ -21,7 +21,7 @@ LIFT = tl.constexpr(64.0)  # keeps a weight times its value's scale clear of FP1
 @triton.jit
 def _attend(
     queries: tl.tensor, cache: tl.tensor, scales: tl.tensor, mixed: tl.tensor, spans: tl.tensor, pages: tl.tensor,
-    partials: tl.tensor, arrivals: tl.tensor,
+    partials: tl.tensor, arrivals: tl.tensor, near: tl.tensor, SINKS: tl.constexpr,
     QUERY_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SINGLE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_S: tl.constexpr,
@@ -42,7 +42,8 @@ def _attend(
     used = live[:, None] & (channel < DIM)
 
     end = position + tl.minimum(length, BLOCK_M) if CAUSAL else PAGE
-    begin = tl.maximum(position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N if WINDOW > 0 else 0
+    oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0  # the pages before it may be gone
+    begin = oldest // BLOCK_N * BLOCK_N
     share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), 2 * BLOCK_N) * (2 * BLOCK_N)
     splits = tl.cdiv(end - begin, share)
     if tl.program_id(2) >= splits:
@@ -55,16 +56,21 @@ def _attend(
     peak = tl.full([BLOCK_M], -1e30, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     result = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for start in range(low, high, BLOCK_N):
-        run = tl.arange(0, BLOCK_N)
+    if SINKS > 0:  # the first split takes them in one more round, with their own queries
+        near_q = tl.load(near + ((first + offset) * QUERY_STRIDE + head * DIM)[:, None] + channel, used, 0.0)
+        low -= tl.where(tl.program_id(2) == 0, BLOCK_N, 0)
+    for round_ in range(low, high, BLOCK_N):
+        run, start = tl.arange(0, BLOCK_N), tl.where(round_ < begin, 0, round_) if SINKS > 0 else round_
         key = start + run
-        there = key < high
+        there = (key < high) & (key >= oldest) if WINDOW > 0 else key < high
+        if SINKS > 0:
+            there = tl.where(round_ < begin, key < tl.minimum(end, SINKS), there & (key >= SINKS))
         visible = there[None, :]
         if CAUSAL and (WINDOW > 0 or not SINGLE):
             distance = (position + offset)[:, None] - key[None, :]
             visible = visible & (distance >= 0)
             if WINDOW > 0:
-                visible = visible & (distance < WINDOW)
+                visible = visible & ((distance < WINDOW) | (key < SINKS)[None, :])
         if CAUSAL and PAGE % BLOCK_N:
             entries = tl.load(pages + page_list + key // PAGE, there, 0).to(tl.int64)
             base, place = kv_head * PAGE, entries * (2 * KV_HEADS * PAGE) + key % PAGE
@@ -74,7 +80,14 @@ def _attend(
         address = cache + base * DIM + (place[:, None] * DIM + channel)
         k = tl.load(address, there[:, None] & (channel < DIM), 0.0)
         v = tl.load(address + KV_HEADS * PAGE * DIM, there[:, None] & (channel < DIM), 0.0)
-        score = tl.dot(q, widen(tl.trans(k), q.dtype), input_precision="ieee") * SCALE
+        score = (
+            tl.dot(
+                tl.where(round_ < begin, near_q, q) if SINKS > 0 else q,
+                widen(tl.trans(k), q.dtype),
+                input_precision="ieee",
+            )
+            * SCALE
+        )
         if scales is not None:
             score *= tl.load(scales + base + place, there, 0.0)[None, :]
         score = tl.where(visible, score, float("-inf"))
@@ -126,7 +139,15 @@ def _arrivals(device: torch.device) -> Tensor:
     return torch.zeros(PROGRAMS, dtype=torch.int32, device=device)
 
 
-def attend(batch: Batch, cache: Cache, queries: Tensor, causal: bool, window: int = 0) -> Tensor:
+def attend(
+    batch: Batch,
+    cache: Cache,
+    queries: Tensor,
+    causal: bool,
+    window: int = 0,
+    sinks: int = 0,
+    near: Tensor | None = None,
+) -> Tensor:
     """Queries [tokens, heads, dim] against their sequences' pages if `causal`, else against their sources."""
     count, heads, dim = queries.shape
     kv_heads, page_size = cache.values.shape[2:4]
@@ -143,12 +164,18 @@ def attend(batch: Batch, cache: Cache, queries: Tensor, causal: bool, window: in
     keys = max(16, min(64, 16384 // (block_d * queries.itemsize)))
     usual, crowded = (keys, 4, 3), (32, 1, 2) if causal else (2 * keys, 2, 3)
     for spans, single, block_m, grid, (block_n, warps, stages) in (
-        (batch.singles, True, max(16, group), (kv_heads, rows, splits), crowded if splits == 1 and queries.itemsize == 2 else usual),
+        (
+            batch.singles,
+            True,
+            max(16, group),
+            (kv_heads, rows, splits),
+            crowded if splits == 1 and queries.itemsize == 2 else usual,
+        ),
         (batch.tiles, False, TILE, (heads, len(batch.tiles), 1), usual),
     ):
         if len(spans):
             _attend[grid](
-                queries, *cache, mixed, spans, batch.pages, partials, _arrivals(queries.device),
+                queries, *cache, mixed, spans, batch.pages, partials, _arrivals(queries.device), near, sinks,
                 queries.stride(0), heads, kv_heads, dim, page_size,
                 scale, causal, window, single, block_m, block_n, block_d, group, block_s,
                 num_warps=warps, num_stages=stages, launch_pdl=OVERLAP,

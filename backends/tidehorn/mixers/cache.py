@@ -33,14 +33,17 @@ class Cache(NamedTuple):
             kv, self.scales.view(-1)[rows] = encode_rows(kv, self.values.dtype)
         self.values.view(-1, kv.shape[2]).index_put_((rows,), kv)
 
-    def read(self, entries: Tensor | int, dtype: torch.dtype) -> Tensor:
-        """[2, heads, length, head_dim], with several entries end to end."""
-
-        def take(state: Tensor) -> Tensor:
-            return state[entries] if isinstance(entries, int) else state.movedim(0, 2).index_select(2, entries).flatten(2, 3)
-
-        values = take(self.values)
-        return (values if self.scales is None else values.float().mul_(take(self.scales)[..., None])).to(dtype)
+    def read(self, cells: Tensor | int, dtype: torch.dtype) -> Tensor:
+        """[2, heads, length, head_dim], for some cells or for one whole entry."""
+        values, scales = self
+        if isinstance(cells, int):
+            values, scales = values[cells], None if scales is None else scales[cells]
+        else:
+            _, _, heads, length, dim = values.shape
+            rows = rows_of.__wrapped__(cells, 2 * heads, length).T.flatten()
+            values = values.view(-1, dim).index_select(0, rows).view(2, heads, -1, dim)
+            scales = None if scales is None else scales.view(-1)[rows].view(2, heads, -1)
+        return (values if scales is None else values.float().mul_(scales[..., None])).to(dtype)
 
 
 @dataclass(frozen=True)

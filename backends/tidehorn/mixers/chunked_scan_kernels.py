@@ -104,7 +104,9 @@ def _scan_chunk(
     state = tl.load(kept, held & (position > 0), 0.0).to(tl.float32)
     waited, step_places, places = _waiting(recent, steps, seat, position % S.deferred, S)
     if position % S.deferred:
-        state = _fold(state, *_remains(waited, rate), _load(_x(places, waited > 0, S)), _load(_b(places, waited > 0, S)))
+        state = _fold(
+            state, *_remains(waited, rate), _load(_x(places, waited > 0, S)), _load(_b(places, waited > 0, S))
+        )
     for start in range(0, length, BLOCK_T):
         token, there = first + start + lane, start + lane < length
         rows = convolved + token * (S.heads * S.dim + 2 * S.groups * S.size)
@@ -161,7 +163,11 @@ def _scan_single(
             offset, slot = start + tl.arange(0, PLACES), tl.arange(0, S.block_n)[None, :]
             part = states + ((seat * S.heads + tl.program_id(0)) * S.dim + offset[:, None]) * S.size + slot
             inside = (offset[:, None] < S.dim) & (slot < S.size)
-            run_x = tl.load(rows[:, None] + tl.program_id(0) * S.dim + offset[None, :], (step > 0)[:, None] & (offset[None, :] < S.dim), 0.0)
+            run_x = tl.load(
+                rows[:, None] + tl.program_id(0) * S.dim + offset[None, :],
+                (step > 0)[:, None] & (offset[None, :] < S.dim),
+                0.0,
+            )
             folded = _fold(tl.load(part, inside & (position > 0), 0.0).to(tl.float32), shares, fade, run_x, run_b)
             tl.store(part, folded.to(states.dtype.element_ty), inside)
     else:

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="assignment, misc"
+# mypy: disable-error-code="assignment, misc, union-attr"
 """The GPU form of `CausalConv`."""
 
 import triton
@@ -36,7 +36,9 @@ def _convolve(
     recent += (seat + 1) * (TAPS - 1) * CHANNELS + channel  # its end, so that it takes the same indices as x
     opens, inputs = skipped + start == 0, ()
     for index in tl.static_range(1 - TAPS, 0):
-        inputs += (tl.load(tl.where(opens, recent + index * CHANNELS, x + index * STRIDE), live & (position + start > 0), 0.0),)
+        inputs += (
+            tl.load(tl.where(opens, recent + index * CHANNELS, x + index * STRIDE), live & (position + start > 0), 0.0),
+        )
     for index in tl.static_range(BLOCK_T):
         inputs += (tl.load(x + index * STRIDE, live & (start + index < length), 0.0),)
     if opens:

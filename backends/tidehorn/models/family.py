@@ -7,7 +7,9 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from tidehorn.errors import TidehornError
 from tidehorn.models.layers import Layers
+from tidehorn.models.sharding import Shard, Sharding
 from tidehorn.program import Spec
 
 TOKENS = Spec.of(torch.int32, ())
@@ -35,6 +37,10 @@ class Family(BaseModel):
     def head(self, layers: Layers, x: Tensor) -> Tensor:
         """Rows of that output to logits. There may be more columns than `vocab_size`; they are ignored."""
         raise NotImplementedError
+
+    def shard(self, shard: Shard) -> Sharding:
+        """How tensor parallelism divides the layers."""
+        raise TidehornError(f"{type(self).__name__} cannot be built with tp. Llama, ChatGLM and Mamba2 can.")
 
     def passes(self) -> Passes:
         """The passes other than the head, each with the shapes of its inputs after the variable dimension."""

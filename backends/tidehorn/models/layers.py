@@ -52,13 +52,18 @@ class Layers:
         if left:
             raise TidehornError(f"The config does not account for {len(left)} of the weights: {', '.join(left[:5])}")
 
-    def define(self, name: str, shape: tuple[int, ...], make: Callable[[], Tensor], float32: bool = False) -> Tensor:
+    def define(
+        self, name: str, shape: tuple[int, ...], make: Callable[[], Tensor], dtype: torch.dtype | None = None
+    ) -> Tensor:
         """A weight of the built model. Defining a name again gives the same weight."""
-        meta = torch.empty(shape, dtype=torch.float32 if float32 else self.dtype, device="meta")
+        meta = torch.empty(shape, dtype=dtype or self.dtype, device="meta")
         return self.weights.setdefault(name, Weight(meta, make)).meta
 
+    def name_of(self, weight: Tensor | None) -> str:
+        return next(name for name, known in self.weights.items() if known.meta is weight)
+
     def take(self, name: str, *shape: int, float32: bool = False) -> Tensor:
-        return self.define(name, shape, self.claim(name, *shape), float32)
+        return self.define(name, shape, self.claim(name, *shape), torch.float32 if float32 else None)
 
     def vocabulary(self, name: str, size: int, width: int) -> Tensor:
         """An embedding table or an output head."""

@@ -2,14 +2,17 @@
 
 from typing import ClassVar, Literal, NamedTuple
 
+import torch
 from pydantic import AliasChoices, Field
 from torch import Tensor
 
 from tidehorn.mixers.attention import SelfAttention
+from tidehorn.mixers.lookup import Lookup
 from tidehorn.models.family import Family
 from tidehorn.models.layers import Layers
 from tidehorn.models.rotary import Rotary
-from tidehorn.operators import Activation, Add, Embed, Linear
+from tidehorn.models.sharding import Cut, Shard, Sharding
+from tidehorn.operators import Activation, Add, Linear
 
 
 class Names(NamedTuple):
@@ -71,8 +74,10 @@ class Llama(Family):
         names, width, heads = self.names, self.hidden_size, self.num_attention_heads
         kv_heads, dim = self.num_key_value_heads or heads, self.head_dim or width // heads
         (rope, pairs), length = self.rotary(dim), layers.max_length
-        table = layers.define("rotary", (length, 2, pairs), lambda: rope.table(self.rope_theta, pairs, length), True)
-        x = Embed()(tokens, layers.vocabulary(names.embeddings, self.vocab_size, width))
+        table = layers.define(
+            "rotary", (length, 2, pairs), lambda: rope.table(self.rope_theta, pairs, length), torch.float32
+        )
+        x = Lookup()(tokens, layers.vocabulary(names.embeddings, self.vocab_size, width))
         for index in range(self.num_hidden_layers):
             layer = f"{names.layers}.{index}"
             normed = layers.norm(x, f"{layer}.input_layernorm", self.rms_norm_eps)
@@ -90,6 +95,22 @@ class Llama(Family):
         name = self.names.embeddings if self.tie_word_embeddings else self.names.head
         table = layers.vocabulary(name, self.vocab_size, self.hidden_size)
         return Linear()(layers.norm(x, self.names.norm, self.rms_norm_eps), table, None)
+
+    def shard(self, shard: Shard) -> Sharding:
+        names, heads, inner = self.names, self.num_attention_heads, self.intermediate_size
+        kv_heads, dim = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        queries, keys = (heads * dim, shard.units("attention", heads, kv_heads)), (kv_heads * dim, kv_heads)
+        mlp = inner, inner // 64 if inner % 64 == 0 and inner >= 64 * shard.count else inner  # whole groups for INT4
+        cuts = {names.output: Cut(1, [queries]), names.down: Cut(1, [mlp])}
+        for parts, runs in (names.qkv, [queries, keys, keys]), (names.gate_up, [mlp, mlp]):
+            cuts |= {name: Cut(0, [run] if len(parts) > 1 else runs) for name, run in zip(parts, runs)}
+        own = {
+            "head_dim": dim,
+            "num_attention_heads": len(shard.of(*queries)) // dim,
+            "num_key_value_heads": len(shard.of(*keys)) // dim,
+            "intermediate_size": len(shard.of(*mlp)),
+        }
+        return Sharding(shard, own, cuts)
 
 
 class Mistral(Llama):

@@ -2,15 +2,18 @@
 
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 from torch.nn.functional import pad
 
 from tidehorn.mixers.convolution import CausalConv
+from tidehorn.mixers.lookup import Lookup
 from tidehorn.mixers.scan import ChunkedScan, SelectiveScan
 from tidehorn.models.family import Family
 from tidehorn.models.layers import Layers
-from tidehorn.operators import Add, Embed, Linear
+from tidehorn.models.sharding import Cut, Shard, Sharding
+from tidehorn.operators import Add, Linear
 
 # The original configs' keys, and those in their `ssm_cfg`, with transformers' names for them.
 RENAMED = {
@@ -45,6 +48,7 @@ class Mamba(Family):
     layer_norm_epsilon: float = 1e-5
     residual_in_fp32: bool = True
     tie_word_embeddings: bool = True
+    shard_width: int = 0  # not in the config: one shard's part of the inner width
 
     @model_validator(mode="before")
     @classmethod
@@ -63,10 +67,10 @@ class Mamba(Family):
 
     @property
     def inner(self) -> int:
-        return self.expand * self.hidden_size
+        return self.shard_width or self.expand * self.hidden_size
 
     def decode(self, layers: Layers, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = Embed(self.residual_in_fp32)(tokens, self._embeddings(layers))
+        x = Lookup(self.residual_in_fp32)(tokens, self._embeddings(layers))
         for index in range(self.num_hidden_layers):
             layer = f"backbone.layers.{index}"
             normed = layers.norm(x, f"{layer}.norm", self.layer_norm_epsilon, self.rms_norm)
@@ -106,7 +110,7 @@ class Mamba(Family):
     def _constants(self, layers: Layers, name: str, dt_bias: str, *shape: int) -> list[Tensor]:
         """A, D and the step's bias."""
         read = layers.claim(f"{name}.A_log", *shape)
-        a = layers.define(f"{name}.A", shape[::-1], lambda: -read().float().exp().t(), float32=True)
+        a = layers.define(f"{name}.A", shape[::-1], lambda: -read().float().exp().t(), torch.float32)
         return [a, *(layers.take(f"{name}.{part}", shape[0], float32=True) for part in ("D", dt_bias))]
 
 
@@ -134,3 +138,13 @@ class Mamba2(Mamba):
         scan = ChunkedScan(name, self.head_dim, self.state_size, self.n_groups, least, most, deferred=16)
         gated = scan(convolved, *self._constants(layers, name, "dt_bias", heads), projected)
         return layers.norm(gated, f"{name}.norm", self.layer_norm_epsilon, groups=self.n_groups)
+
+    def shard(self, shard: Shard) -> Sharding:
+        heads, groups = self.inner // self.head_dim, self.n_groups
+        units = shard.units("scan", heads, groups)
+        x, b, each_head = (self.inner, units), (groups * self.state_size, groups), (heads, units)
+        runs = {"in_proj": [x, x, b, b, each_head], "conv1d": [x, b, b], "norm": [x]}
+        runs |= {name: [each_head] for name in ("A_log", "D", "dt_bias")}
+        cuts = {f"mixer.{name}": Cut(0, own) for name, own in runs.items()} | {"mixer.out_proj": Cut(1, [x])}
+        own = {"shard_width": len(shard.of(*x)), "n_groups": len(shard.of(groups, groups))}
+        return Sharding(shard, own, cuts, groups if groups < shard.count else 0)

@@ -40,7 +40,7 @@ class Whisper(Family):
 
     def encode(self, layers: Layers, samples: Tensor, sources: Tensor) -> Tensor:
         """Samples [windows, samples] to every decoder layer's cross-attention keys and values, kept at `sources`."""
-        filters = layers.define("mel_filters", (FFT // 2 + 1, self.num_mel_bins), self._mel_filters, float32=True)
+        filters = layers.define("mel_filters", (FFT // 2 + 1, self.num_mel_bins), self._mel_filters, torch.float32)
         x = LogMel(str(layers.dtype).removeprefix("torch."))(samples, filters)
         x = self._convolve(layers, x, "model.encoder.conv1", stride=1)
         x = self._convolve(layers, x, "model.encoder.conv2", stride=2)

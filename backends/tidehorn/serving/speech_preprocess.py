@@ -12,7 +12,7 @@ from tidehorn.speech.job import Job
 from tidehorn.speech.vocabulary import Vocabulary
 from tidehorn.speech.windows import Cutter
 
-STRINGS = "TEXT_PREFIX", "LANGUAGE", "TASK", "PROMPT", "TIMESTAMPS"
+STRINGS = "TEXT_PREFIX", "LANGUAGE", "TASK", "PROMPT", "TIMESTAMPS", "LORA_NAME"
 SCALARS = "MIN_TOKENS", "MAX_TOKENS", "BEAM_WIDTH", "TEMPERATURE", "SEQUENTIAL", "SKIP_SILENCE"
 PROMPT_CHARACTERS = 20_000  # its end, which is more than can fit as tokens
 
@@ -51,6 +51,7 @@ class TritonPythonModel(Transform):
         fields = self.vocabulary.parse_prefix(strings["TEXT_PREFIX"]) if strings.get("TEXT_PREFIX") else {}
         if prompt := strings.get("PROMPT", "").strip()[-PROMPT_CHARACTERS:]:
             fields["context"] = fields.get("context", []) + self.vocabulary.encode(f" {prompt}")
+        fields["lora_name"] = strings.get("LORA_NAME", "")
         if strings.get("TIMESTAMPS"):
             fields["timestamps"] = strings["TIMESTAMPS"].lower()
         for name, normalise in ("language", self.vocabulary.language_code), ("task", str.lower):

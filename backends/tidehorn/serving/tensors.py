@@ -47,6 +47,7 @@ SPEECH = Ensemble(
             "LANGUAGE": Port(STRING),
             "TASK": Port(STRING),
             "PROMPT": Port(STRING),
+            "LORA_NAME": Port(STRING),
             "TIMESTAMPS": Port(STRING),
             "BEAM_WIDTH": Port(np.int32),
             "TEMPERATURE": Port(np.float32),
@@ -74,16 +75,15 @@ TEXT_OPTIONS = (
     | _scalars(np.float32, "repetition_penalty", "presence_penalty", "frequency_penalty")
     | _scalars(np.bool_, "stream", "exclude_input_in_output", "return_log_probs")
     | _scalars(np.bool_, "return_num_input_tokens", "return_num_output_tokens")
-)
-UNBUILT = (  # declared, so that a client that sets one is told
-    _scalars(np.bool_, "return_context_logits", "return_generation_logits")
-    | _scalars(np.int32, "prompt_vocab_size", "num_draft_tokens")
+    | _scalars(np.bool_, "return_context_logits", "return_generation_logits")
     | _scalars(STRING, "lora_name", "guided_decoding_guide_type", "guided_decoding_guide")
-    | {"lora_task_id": Port(np.uint64), "prompt_embedding_table": Port(np.float16, (-1, -1))}
-    | {"draft_input_ids": Port(np.int32, (-1,))}
+    | _scalars(np.int32, "prompt_vocab_size", "num_draft_tokens")
+    | {"lora_task_id": Port(np.uint64), "draft_input_ids": Port(np.int32, (-1,))}
+    | {"prompt_embedding_table": Port(np.float16, (-1, -1))}
 )
 _TEXT_JOBS = {"JOB": Port(STRING), "ARRIVAL": Port(np.float64)}
-_LOG_PROBS = {"cum_log_probs": required(np.float32, -1), "output_log_probs": required(np.float32, -1, -1)}
+_SCORES = {"cum_log_probs": required(np.float32, -1), "output_log_probs": required(np.float32, -1, -1)}
+_SCORES |= {"context_logits": required(np.float32, -1, -1), "generation_logits": required(np.float32, -1, -1, -1)}
 
 TEXT = Ensemble(
     Stage(
@@ -91,8 +91,7 @@ TEXT = Ensemble(
         _scalars(STRING, "text_input", "messages")
         | dict.fromkeys(("stop_words", "bad_words", "embedding_bias_words"), Port(STRING, (-1,)))
         | {"embedding_bias_weights": Port(np.float32, (-1,)), "stop": Port(np.bool_)}
-        | TEXT_OPTIONS
-        | UNBUILT,
+        | TEXT_OPTIONS,
         _TEXT_JOBS,
     ),
     Stage(
@@ -101,16 +100,14 @@ TEXT = Ensemble(
         | {"input_ids": Port(np.int32, (-1,))}
         | _scalars(np.int32, "input_lengths", "request_output_len")
         | _scalars(np.bool_, "streaming", "stop")
-        | TEXT_OPTIONS
-        | UNBUILT,
-        _RESULTS | {"output_ids": required(np.int32, -1, -1), "sequence_length": required(np.int32, -1)} | _LOG_PROBS,
+        | TEXT_OPTIONS,
+        _RESULTS | {"output_ids": required(np.int32, -1, -1), "sequence_length": required(np.int32, -1)} | _SCORES,
     ),
     Stage(
         "text_postprocess",
         _RESULTS,
         dict.fromkeys(("text_output", "finish_reason"), required(STRING, -1))
-        | _LOG_PROBS
-        | {"context_logits": required(np.float32, -1, -1), "generation_logits": required(np.float32, -1, -1, -1)}
+        | _SCORES
         | {"num_input_tokens": required(np.int32), "num_output_tokens": required(np.int32, -1)},
     ),
 )

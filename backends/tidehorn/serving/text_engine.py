@@ -9,7 +9,7 @@ from tidehorn.network import Network
 from tidehorn.serving.adapter import Arrays, padded, rows
 from tidehorn.serving.engine_adapter import Call, EngineAdapter
 from tidehorn.serving.tensors import TEXT
-from tidehorn.serving.text_options import options
+from tidehorn.serving.text_options import options, scores
 from tidehorn.text.engine import TextEngine
 from tidehorn.text.job import Job, Piece, Update
 
@@ -53,6 +53,7 @@ class TritonPythonModel(EngineAdapter):
             raise Cancelled
         if len({job.sequences for job in jobs}) != 1:
             raise RequestError("the rows of a request must return the same number of sequences")
+        self.engine.check_logits(jobs)
         each = jobs[0].sequences
         totals = [0.0] * len(jobs) * each
 
@@ -85,9 +86,7 @@ class TritonPythonModel(EngineAdapter):
         if not call.direct:
             update = Update(input_tokens=[len(job.tokens) for job in jobs], pieces=pieces)
             return {"RESULT": [update.model_dump_json(exclude={"pieces": {"__all__": {"tokens"}}}).encode()]}
-        return {
+        return scores(pieces, len(jobs)) | {
             "output_ids": padded([piece.tokens for piece in pieces], len(jobs), jobs[0].pad_id),
             "sequence_length": padded([[len(piece.tokens)] for piece in pieces], len(jobs))[..., 0],
-            "cum_log_probs": padded([[piece.cum_log_prob] for piece in pieces], len(jobs))[..., 0],
-            "output_log_probs": padded([piece.log_probs for piece in pieces], len(jobs)),
         }

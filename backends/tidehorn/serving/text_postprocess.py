@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tidehorn.serving.adapter import Postprocess, padded
+from tidehorn.serving.adapter import Postprocess
 from tidehorn.serving.tensors import TEXT
+from tidehorn.serving.text_options import scores
 from tidehorn.text.job import Update
 
 
@@ -15,13 +16,9 @@ class TritonPythonModel(Postprocess):
     def present(self, result: bytes) -> dict[str, Any]:
         update = Update.model_validate_json(result)
         pieces, rows = update.pieces, len(update.input_tokens)
-        return {
+        return scores(pieces, rows) | {
             "text_output": [piece.text.encode() for piece in pieces],
             "finish_reason": [piece.finish_reason.encode() for piece in pieces],
-            "cum_log_probs": np.reshape([piece.cum_log_prob for piece in pieces], (rows, -1)),
-            "output_log_probs": padded([piece.log_probs for piece in pieces], rows),
-            "context_logits": np.zeros((rows, 0, 0)),
-            "generation_logits": np.zeros((rows, 0, 0, 0)),
             "num_input_tokens": update.input_tokens,
             "num_output_tokens": np.reshape([piece.count for piece in pieces], (rows, -1)),
         }

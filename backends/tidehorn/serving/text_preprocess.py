@@ -18,7 +18,8 @@ class TritonPythonModel(Transform):
 
     def load(self, args: dict[str, str]) -> None:
         self.vocabulary = Vocabulary.open(self.folder)
-        self.most_tokens = Manifest.read(self.folder).limits.max_input_length
+        manifest = Manifest.read(self.folder)
+        self.most_tokens, self.vocab_size = manifest.limits.max_input_length, manifest.vocab_size
         self.most_bytes = self.most_tokens * max(map(len, self.vocabulary.spellings))
 
     def transform(self, inputs: Arrays) -> dict[str, Any]:
@@ -40,6 +41,7 @@ class TritonPythonModel(Transform):
         tokens = vocabulary.chat(parse_messages(messages)) if messages else vocabulary.prompt(prompt)
         if not fields.get("exclude_input_in_output", True):
             fields["echo"] = prompt or b"".join(vocabulary.spell(token) for token in tokens).decode(errors="replace")
+        tokens = [*range(self.vocab_size, self.vocab_size + fields.get("virtual_tokens", 0)), *tokens]
         # A word is other tokens after a space than at the start of a line.
         forms = (form for word in strings(row, "bad_words") if word for form in (word, " " + word.lstrip(" ")))
         return Job(

@@ -54,12 +54,12 @@ class Aligner:
         self.heads = {name: torch.tensor(own, device=network.device.torch) for name, own in heads.items()}
 
     async def add_words(
-        self, segments: list[Segment], prompt: list[int], source: int, seconds: float, language: str
+        self, segments: list[Segment], prompt: list[int], source: int, adapter: int, seconds: float, language: str
     ) -> None:
         """Also moves each segment's bounds to its words'. All times are from the window's start."""
         text = [token for segment in segments for token in segment.tokens]
         tokens = [*prompt, *text, self.vocabulary.end][: self.decoder.max_length - 1]
-        attention = await self._attention(tokens, source, max(1, int(seconds / TICK)))
+        attention = await self._attention(tokens, source, adapter, max(1, int(seconds / TICK)))
         # The row before a token is the one that chose it.
         times = [frame * TICK for frame in await asyncio.to_thread(warp, -attention[len(prompt) - 1 : -1])]
         times += [seconds] * (len(text) + 1 - len(times))
@@ -75,7 +75,7 @@ class Aligner:
         for segment in segments:
             segment.start, segment.end = segment.words[0].start, segment.words[-1].end
 
-    async def _attention(self, tokens: list[int], source: int, frames: int) -> NDArray[np.float32]:
+    async def _attention(self, tokens: list[int], source: int, adapter: int, frames: int) -> NDArray[np.float32]:
         queries: dict[str, Tensor] = {}
 
         def keep(name: str, position: int, inputs: Tensor) -> None:
@@ -83,7 +83,7 @@ class Aligner:
                 whole = queries.setdefault(name, inputs.new_empty(len(tokens), inputs.shape[1]))
                 whole[position : position + len(inputs)] = inputs
 
-        await self.decoder.generate(Sequence(list(tokens), Sampling(1), source, tap=keep))
+        await self.decoder.generate(Sequence(list(tokens), Sampling(1, adapter=adapter), source, tap=keep))
         total = self.network.device.zeros(len(tokens), frames, dtype=torch.float32)
         for name, heads in self.heads.items():
             cache = Cache(self.network.states[name], **self.network.extras(name))

@@ -10,7 +10,7 @@ import torch
 
 from tidehorn.decoding.pool import Pool
 from tidehorn.network import Network
-from tidehorn.program import buckets
+from tidehorn.program import ADAPTED, buckets
 from tidehorn.speech import WINDOW_SAMPLES
 from tidehorn.speech.audio import Samples
 
@@ -25,13 +25,17 @@ class Encoder:
         self.batch = self._sizes[-1]
         self._samples = self.device.zeros(self.batch, WINDOW_SAMPLES, dtype=torch.int16)
         self._sources = self.device.zeros(self.batch, dtype=torch.int32)
-        self._queue: deque[tuple[Samples, int, asyncio.Future[None]]] = deque()
+        self._adapters = self.device.zeros(self.batch, dtype=torch.int32)
+        self._queue: deque[tuple[Samples, tuple[int, int], asyncio.Future[None]]] = deque()
         self._task: asyncio.Task[None] | None = None
-        for size in reversed(self._sizes):
-            self.device.prepare(self._encode, size)
+        for name in (name for name in network.program.passes if name.startswith("encode")):
+            for size in reversed(self._sizes):
+                self.device.prepare(self._encode, name, size)
 
     @asynccontextmanager
-    async def encoded(self, samples: Samples, turn: AbstractAsyncContextManager[object]) -> AsyncIterator[int]:
+    async def encoded(
+        self, samples: Samples, turn: AbstractAsyncContextManager[object], adapter: int = 0
+    ) -> AsyncIterator[int]:
         """Gives the window's source, which any step launched from then on may attend to. It queues within `turn`."""
         async with AsyncExitStack() as held:
             async with turn:
@@ -39,7 +43,7 @@ class Encoder:
                 [source] = self.pool.allocate(1)
                 held.callback(self.pool.free, [source])
                 launched = asyncio.get_running_loop().create_future()
-                self._queue.append((samples, source, launched))
+                self._queue.append((samples, (source, adapter), launched))
                 if not self._task or self._task.done():
                     self._task = asyncio.create_task(self._run())
                 await launched
@@ -51,14 +55,16 @@ class Encoder:
         while queue := deque(window for window in self._queue if not window[2].done()):
             self._queue = queue
             size = max(size for size in self._sizes if size <= len(queue))
-            windows, sources, futures = zip(*(queue.popleft() for _ in range(size)))
+            windows, numbers, futures = zip(*(queue.popleft() for _ in range(size)))
             try:
                 padded = torch.empty(size, WINDOW_SAMPLES, dtype=torch.int16, pin_memory=self.device.cuda)
                 for row, window in zip(padded.numpy(), windows):
                     row[: len(window)], row[len(window) :] = window, 0
                 self._samples[:size].copy_(padded, non_blocking=True)
-                self._sources[:size].copy_(self.device.stage(np.array(sources, np.int32)), non_blocking=True)
-                self.device.launch(self._encode, size)
+                sources, adapters = np.array(numbers, np.int32).T.copy()
+                self._sources[:size].copy_(self.device.stage(sources), non_blocking=True)
+                self._adapters[:size].copy_(self.device.stage(adapters), non_blocking=True)
+                self.device.launch(self._encode, "encode" + ADAPTED * bool(adapters.any()), size)
                 download = self.device.download(self._sources)
                 for future in futures:
                     future.set_result(None)
@@ -72,5 +78,5 @@ class Encoder:
                         future.set_exception(error)
         self._queue.clear()
 
-    def _encode(self, size: int) -> None:
-        self.network.run("encode", None, self._samples[:size], self._sources[:size])
+    def _encode(self, name: str, size: int) -> None:
+        self.network.run(name, None, self._samples[:size], self._sources[:size], self._adapters[:size])

@@ -21,7 +21,7 @@ TRUSTED_TEMPERATURE = 0.5  # text that needed more is not used as context, where
 
 class SpeechEngine:
     def __init__(self, network: Network) -> None:
-        self.vocabulary = Vocabulary(network.folder)
+        self.manifest, self.vocabulary = network.manifest, Vocabulary(network.folder)
         self.encoder = Encoder(network)
         self.windows = WindowDecoder(network, self.vocabulary)
         self.decoder = self.windows.decoder
@@ -48,7 +48,7 @@ def _quietest(samples: Samples) -> int:
 class _Recording:
     def __init__(self, engine: SpeechEngine, samples: Samples, job: Job) -> None:
         self.engine, self.samples, self.job = engine, samples, job
-        vocabulary = engine.vocabulary
+        vocabulary, self.adapter = engine.vocabulary, engine.manifest.adapter(job.lora_name)
         known = job.language or (None if vocabulary.speech.multilingual else "en")
         self.language = known and vocabulary.language_code(known)
         self.heard: list[int] = []  # the text so far, when decoding in sequence
@@ -79,9 +79,9 @@ class _Recording:
         engine, first = self.engine, start == self.job.windows[0][0]
         if not (first or self.language):
             await self._language_known.wait()
-        async with engine.encoder.encoded(self.samples[start:end], self._turns) as source:
+        async with engine.encoder.encoded(self.samples[start:end], self._turns, self.adapter) as source:
             if not self.language:
-                self.language = await engine.windows.detect_language(source)
+                self.language = await engine.windows.detect_language(source, self.adapter)
                 self._language_known.set()
             own = {
                 "language": self.language,
@@ -103,7 +103,7 @@ class _Recording:
 
     async def _decode(self, job: Job, source: int, start: int, end: int) -> tuple[list[Segment], list[tuple[int, int]]]:
         engine, seconds = self.engine, (end - start) / SAMPLE_RATE
-        attempt = await engine.windows.decode(job, source)
+        attempt = await engine.windows.decode(job, source, self.adapter)
         marked, rest = timestamps.split(attempt.output, engine.vocabulary.time_zero), []
         # It stopped short if it had no more room, or if it marked where a segment starts and left that for later.
         short = attempt.ran_out or (marked and not marked[-1].tokens)
@@ -129,5 +129,5 @@ class _Recording:
         if segments and job.timestamps == "word":
             spoken = (rest[0][0] - start) / SAMPLE_RATE if rest else seconds
             prompt = engine.vocabulary.start_tokens(job, timed=False)
-            await engine.aligner.add_words(segments, prompt, source, spoken, job.language or "")
+            await engine.aligner.add_words(segments, prompt, source, self.adapter, spoken, job.language or "")
         return segments, rest

@@ -19,6 +19,7 @@ class Job(BaseModel, extra="forbid", allow_inf_nan=False):
     temperature: float | None = Field(None, ge=0, le=1e4)
     sequential: bool = False
     skip_silence: bool = True
+    lora_name: str = ""
 
 
 class Word(BaseModel):

@@ -43,13 +43,13 @@ class WindowDecoder:
         self.decoder = Decoder(network, list(rules))
         self.max_context = self.decoder.max_length // 2 - 1  # Whisper was trained with no more
 
-    async def detect_language(self, source: int) -> str:
-        sequence = Sequence([self.vocabulary.start], Sampling(1, masks=(LANGUAGE, LANGUAGE)), source)
+    async def detect_language(self, source: int, adapter: int) -> str:
+        sequence = Sequence([self.vocabulary.start], Sampling(1, masks=(LANGUAGE, LANGUAGE), adapter=adapter), source)
         await self.decoder.generate(sequence)
         return list(self.vocabulary.languages)[sequence.output[0] - self.vocabulary.start - 1]
 
-    async def _has_no_speech(self, source: int) -> bool:
-        sequence = Sequence([self.vocabulary.start], Sampling(1, branching=True), source)
+    async def _has_no_speech(self, source: int, adapter: int) -> bool:
+        sequence = Sequence([self.vocabulary.start], Sampling(1, branching=True, adapter=adapter), source)
         try:
             await self.decoder.generate(sequence)
         finally:
@@ -66,14 +66,16 @@ class WindowDecoder:
         kept = min(len(job.context), limit - len(prompt) - 1, self.max_context)  # the latest text matters most
         return [vocabulary.previous, *job.context[-kept:], *prompt] if kept > 0 else prompt
 
-    async def decode(self, job: Job, source: int) -> Attempt:
+    async def decode(self, job: Job, source: int, adapter: int) -> Attempt:
         prompt, timed = self._prompt(job), job.timestamps != "none"
         room = self.decoder.max_length - len(prompt)
         most = min(room, job.max_tokens or room)
         if job.min_tokens > most:
             raise RequestError(f"MIN_TOKENS is {job.min_tokens}, but only {most} fit")
         masks = (TIMED_TEXT, TIMED_TEXT) if timed else (TEXT if job.opening else FIRST_TEXT, TEXT)
-        sampling = Sampling(most, job.min_tokens, (self.vocabulary.end,), masks=masks, timestamps=timed)
+        sampling = Sampling(
+            most, job.min_tokens, (self.vocabulary.end,), masks=masks, timestamps=timed, adapter=adapter
+        )
         # Text that is forced to go on is bound to score badly, so trying again would not help it.
         given = 0 if job.temperature is None and job.min_tokens else job.temperature
         attempts = []
@@ -81,7 +83,7 @@ class WindowDecoder:
             sequence = Sequence(list(prompt), replace(sampling, temperature=temperature, seed=seed), source)
             attempts.append(attempt := await self._attempt(sequence, 1 if temperature else job.beam_width))
             unsure = attempt.log_prob < LEAST_LOG_PROB
-            if unsure and not seed and job.skip_silence and await self._has_no_speech(source):
+            if unsure and not seed and job.skip_silence and await self._has_no_speech(source, adapter):
                 return Attempt([])
             if not (unsure or attempt.loops):
                 break
@@ -89,7 +91,7 @@ class WindowDecoder:
 
     async def _attempt(self, sequence: Sequence, beams: int) -> Attempt:
         if beams > 1:
-            output, log_probs, reason, _ = (await beam_search(self.decoder, sequence, beams))[0]
+            output, log_probs, reason, *_ = (await beam_search(self.decoder, sequence, beams))[0]
         else:
             await self.decoder.generate(sequence)
             output, log_probs, reason = sequence.output, sequence.log_probs, sequence.finish_reason

@@ -2,21 +2,32 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from hashlib import blake2b
 from itertools import chain
 from time import monotonic
 
 from tidehorn.decoding.beams import beam_search
 from tidehorn.decoding.decoder import Decoder
-from tidehorn.decoding.rules import BadWords, Bias, MinTokens, Penalties
+from tidehorn.decoding.drafts import Lookup, model_drafts
+from tidehorn.decoding.guides import Guides
+from tidehorn.decoding.rules import BadWords, Bias, MinTokens, Penalties, Rule
 from tidehorn.decoding.sequence import Sampling, Sequence
+from tidehorn.decoding.speculation import speculate
+from tidehorn.device import Download
 from tidehorn.errors import RequestError
 from tidehorn.network import Network
+from tidehorn.text import logits
 from tidehorn.text.detokenizer import Detokenizer
 from tidehorn.text.job import Job, Piece
+from tidehorn.text.virtual import embed_virtual
 from tidehorn.text.vocabulary import Vocabulary
+
+USUAL_DRAFT = 4  # tokens
 
 
 def _pause(streams: int) -> float:
@@ -33,7 +44,7 @@ class Output:
         self.text = Detokenizer(vocabulary.spell, job.stop_words, vocabulary.reply_trim if job.chat else "")
         self.echo, self.tokens = job.echo, [] if job.exclude_input_in_output else list(job.tokens)
         self.log_probs: list[float] = []
-        self.total = 0.0
+        self.total, self.count = 0.0, 0
 
     def add(self, token: int, log_prob: float) -> None:
         if not self.text.stopped and token not in self.end_tokens:
@@ -41,6 +52,7 @@ class Output:
             self.tokens.append(token)
             self.log_probs.append(log_prob)
             self.total += log_prob
+            self.count += 1
 
     def take(self, finish_reason: str = "") -> Piece:
         piece = Piece(
@@ -61,28 +73,60 @@ class TextEngine:
         assert self.manifest.text
         self.end_tokens = self.manifest.text.end_tokens
         self.vocabulary = Vocabulary.open(network.folder)
-        self.vocabulary.spell(0)  # builds its table now, not during the first request
-        self.decoder = Decoder(network, [Penalties(), Bias(), BadWords(), MinTokens()])
+        spellings = list(map(self.vocabulary.spell, range(self.manifest.vocab_size)))
+        self.guides = Guides(spellings, self.end_tokens) if self.end_tokens else None
+        rules: list[Rule] = [Penalties(), Bias(), BadWords(), MinTokens()]
+        self.decoder, self.drafter = Decoder(network, rules), network.draft and Decoder(network.draft, rules)
+        self.speculated = Counter[str]()
         self._streams = 0
 
     async def generate(self, job: Job, emit: Callable[[int, Piece], None] | None = None) -> list[Piece]:
         """Each sequence's last piece. If there is an `emit`, it gets the earlier ones, with their sequence's index."""
-        sampling = self._sampling(job)
+        root = await self._root(job)
         if job.beam_width > 1:
-            return await self._search(job, sampling)
+            return await self._search(job, root)
         async with asyncio.TaskGroup() as group:
             draws = [
-                group.create_task(self._draw(job, replace(sampling, seed=sampling.seed + n), emit and partial(emit, n)))
-                for n in range(job.sequences)
+                group.create_task(self._draw(job, root, n, emit and partial(emit, n))) for n in range(job.sequences)
             ]
         return [draw.result() for draw in draws]
+
+    def check_logits(self, jobs: list[Job]) -> None:
+        """For the rows of a request, whose logits are padded to the longest."""
+        prompt = max(len(job.tokens) * job.return_context_logits for job in jobs)
+        output = max(
+            (job.max_tokens or self.decoder.max_length)
+            * job.return_generation_logits
+            * max(job.sequences, job.beam_width)
+            for job in jobs
+        )
+        if (size := len(jobs) * (prompt + output) * self.manifest.vocab_size * 4) > logits.MOST_BYTES:
+            raise RequestError(
+                f"the logits could take {size >> 20} MiB, and the limit is {logits.MOST_BYTES >> 20}: "
+                "lower max_tokens, or send a shorter prompt"
+            )
+
+    async def _root(self, job: Job) -> Sequence:
+        sampling, size, runner = self._sampling(job), self.manifest.vocab_size, self.decoder.runner
+        tokens, tap, guide = job.tokens, None, None
+        if job.virtual_tokens:
+            tokens = [token if token < size else size - 1 - token for token in tokens]
+            tap = embed_virtual(job, tokens, runner.width, runner.device)
+        if job.guided_decoding_guide_type:
+            if not self.guides:
+                raise RequestError("a guide needs an end token, and this model has none")
+            guide = await asyncio.to_thread(
+                self.guides.compile, job.guided_decoding_guide_type, job.guided_decoding_guide
+            )
+        return Sequence(tokens, sampling, tap=tap, guide=guide)
 
     def _sampling(self, job: Job) -> Sampling:
         limits, prompt = self.manifest.limits, len(job.tokens)
         longest = self.decoder.max_prompt_length
         if not 0 < prompt <= longest:
             raise RequestError(f"the prompt has {prompt} tokens, and this model takes from 1 to {longest}")
-        highest = max(chain(job.tokens, job.embedding_bias, *job.bad_words, [job.end_id or 0]))
+        others = chain(job.embedding_bias, *job.bad_words, *job.drafts, [job.end_id or 0])
+        highest = max(max(job.tokens) - job.virtual_tokens, *others)
         if highest >= self.manifest.vocab_size:
             raise RequestError(f"token id {highest} is beyond the vocabulary of {self.manifest.vocab_size}")
         if job.beam_width == 1 and job.sequences > limits.max_batch_size:
@@ -104,9 +148,14 @@ class TextEngine:
             penalties=(job.repetition_penalty, job.presence_penalty, job.frequency_penalty),
             bias=tuple(job.embedding_bias.items()),
             bad_words=tuple(job.bad_words),
+            adapter=self.manifest.adapter(job.lora_name, job.lora_task_id),
+            salt=blake2b(job.prompt_embedding_table).digest() if job.virtual_tokens else b"",
+            context_logits=job.return_context_logits,
+            generation_logits=job.return_generation_logits,
         )
 
-    async def _draw(self, job: Job, sampling: Sampling, emit: Callable[[Piece], None] | None) -> Piece:
+    async def _draw(self, job: Job, root: Sequence, number: int, emit: Callable[[Piece], None] | None) -> Piece:
+        sampling = replace(root.sampling, seed=root.sampling.seed + number)
         output, due = Output(job, self.vocabulary, sampling.end_tokens), 0.0
 
         def listen(sequence: Sequence) -> bool:
@@ -117,20 +166,40 @@ class TextEngine:
                 due = now + _pause(self._streams)
             return output.text.stopped
 
-        sequence = Sequence(list(job.tokens), sampling, listener=listen)
+        sequence = Sequence(
+            list(root.tokens), sampling, listener=listen, tap=root.tap, guide=root.guide and root.guide.copy()
+        )
         self._streams += bool(emit)
         try:
-            await self.decoder.generate(sequence)
+            await self._decode(job, sequence)
         finally:
             self._streams -= bool(emit)
-        return output.take(sequence.finish_reason)
+        return self._with_logits(job, output, sequence.finish_reason, sequence.logits)
 
-    async def _search(self, job: Job, sampling: Sampling) -> list[Piece]:
+    async def _decode(self, job: Job, sequence: Sequence) -> None:
+        most = USUAL_DRAFT * bool(self.drafter or job.drafts) if job.num_draft_tokens is None else job.num_draft_tokens
+        if not most:
+            return await self.decoder.generate(sequence)
+        by_model = self.drafter and not job.drafts and model_drafts(self.drafter, sequence)
+        async with by_model or nullcontext(Lookup(sequence, job.drafts)) as draft:
+            await speculate(self.decoder, sequence, draft, most, self.speculated)
+
+    def _with_logits(self, job: Job, output: Output, reason: str, runs: dict[int, Download]) -> Piece:
+        piece, prompt = output.take(reason), len(job.tokens)
+        if runs:
+            piece.vocab_size = self.manifest.vocab_size
+            piece.context_logits = logits.join(runs, 0, prompt * job.return_context_logits)
+            piece.generation_logits = logits.join(
+                runs, prompt - 1, prompt - 1 + output.count * job.return_generation_logits
+            )
+        return piece
+
+    async def _search(self, job: Job, root: Sequence) -> list[Piece]:
         pieces = []
-        found = await beam_search(self.decoder, Sequence(job.tokens, sampling), job.beam_width, job.length_penalty)
+        found = await beam_search(self.decoder, root, job.beam_width, job.length_penalty)
         for hypothesis in (found * job.sequences)[: job.sequences]:  # bans can leave fewer endings than beams
-            output = Output(job, self.vocabulary, sampling.end_tokens)
+            output = Output(job, self.vocabulary, root.sampling.end_tokens)
             for token, log_prob in zip(hypothesis.output, hypothesis.log_probs):
                 output.add(token, log_prob)
-            pieces.append(output.take(hypothesis.finish_reason))
+            pieces.append(self._with_logits(job, output, hypothesis.finish_reason, hypothesis.logits))
         return pieces

@@ -1,0 +1,100 @@
+"""Keeps output within a JSON schema, a regular expression or a grammar, with llguidance."""
+
+from collections.abc import Sequence as Listing
+from functools import cache
+from typing import Any, Literal
+
+import llguidance
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tidehorn.decoding.rules import BANNED
+from tidehorn.decoding.scheduler import Row
+from tidehorn.errors import RequestError
+
+GuideType = Literal["json", "json_schema", "regex", "ebnf_grammar"]
+_threads = cache(llguidance.LLExecutor)
+
+
+class Guide:
+    """A grammar, and how much of an output it has read."""
+
+    def __init__(self, matcher: LLMatcher, read: int = 0) -> None:
+        self.matcher, self.read = matcher, read
+
+    def copy(self) -> "Guide":
+        return Guide(self.matcher.deep_copy(), self.read)
+
+    def advance(self, tokens: list[int], start: int, end: int) -> "Guide":
+        """Reads the output as far as tokens[start:end]."""
+        if unread := tokens[start + self.read : end]:
+            self.matcher.consume_tokens(unread)
+            self.read += len(unread)
+        return self
+
+
+class Guides:
+    """Makes guides for one vocabulary. To llguidance this is the tokenizer."""
+
+    def __init__(self, spellings: list[bytes], end_tokens: list[int]) -> None:
+        self.eos_token_id, self.bos_token_id = end_tokens[0], None
+        self.special_token_ids = [index for index, spelling in enumerate(spellings) if not spelling]
+        self.tokens = [spelling or b"<%d>" % index for index, spelling in enumerate(spellings)]
+        self._ids = {spelling: index for index, spelling in enumerate(spellings) if spelling}
+        self._longest = max(map(len, spellings))
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=end_tokens)
+
+    def __call__(self, text: bytes) -> list[int]:
+        """For text that a grammar forces: longest first, since the model's tokenizer may add to it or normalise it."""
+        tokens = []
+        while text:
+            length = next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0)
+            if not length:
+                break
+            tokens.append(self._ids[text[:length]])
+            text = text[length:]
+        return tokens
+
+    def compile(self, kind: GuideType, source: str) -> Guide:
+        try:
+            if kind.startswith("json"):  # spacing is fixed, since a small model may write nothing but spaces
+                spacing: Any = {
+                    "whitespace_flexible": False,
+                    "item_separator": ", ",
+                    "key_separator": ": ",
+                }
+                grammar = LLMatcher.grammar_from_json_schema(
+                    '{"type": "object"}' if kind == "json" else source, spacing
+                )
+            else:
+                grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", source)
+        except ValueError as error:
+            raise RequestError(f"guided_decoding_guide is not a valid {kind}: {error!s:.300}") from None
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        if matcher.is_error():
+            raise RequestError(f"guided_decoding_guide is not a valid {kind}: {matcher.get_error():.300}")
+        return Guide(matcher)
+
+
+def allowed_tokens(rows: Listing[Row], words: int) -> NDArray[np.int32]:
+    """[rows, words]: a bit for each token. A guide that has failed allows none, which fails its sequence."""
+    allowed, matchers = np.full((len(rows), words), -1, np.int32), []
+    for index, (sequence, position, length) in enumerate(rows):
+        if sequence.guide and not sequence.finish_reason:
+            tokens, start = sequence.tokens, sequence.prompt_length
+            guide = sequence.guide.advance(tokens, start, len(tokens) - sequence.drafted)
+            own = guide.copy().advance(tokens, start, position + length) if sequence.drafted else guide
+            matchers.append((own.matcher, index))
+    if matchers:
+        fill_next_token_bitmask_par(_threads(), matchers, allowed)
+        allowed[[index for matcher, index in matchers if matcher.is_error()]] = 0
+    return allowed
+
+
+def ban_others(logits: Tensor, allowed: Tensor) -> None:
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    logits.masked_fill_((allowed.view(torch.uint8)[..., None] & bits == 0).flatten(1)[:, : logits.shape[1]], BANNED)
