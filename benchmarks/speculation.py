@@ -49,9 +49,7 @@ async def compare(engine: TextEngine) -> None:
                     0
                 ].count
             rate, tally = count / (perf_counter() - start), engine.speculated
-            print(
-                f"{task}, {name}: {rate:.1f} tokens/s, {tally['accepted']} of {tally['drafted']} drafted tokens accepted"
-            )
+            print(f"{task}, {name}: {rate:.1f} tokens/s, {tally['accepted']} of {tally['drafted']} drafted were right")
 
 
 def main(model: str, draft: str | None = None, build: str = "executor=auto") -> None:

@@ -80,8 +80,8 @@ class TextWorkload(Workload):
         def prompt(length: int = TOKENS) -> str:
             return " ".join(random.choice(words, length - added).tolist())
 
-        async def send(number: int, length: int = TOKENS, tokens: int = TOKENS, turns: Any = ({},)) -> None:
-            options: Any = {"max_tokens": tokens, "end_id": -1} | turns[number % len(turns)]
+        async def send(number: int, length: int = TOKENS, tokens: int = TOKENS, turns: Any = ()) -> None:
+            options: Any = {"max_tokens": tokens, "end_id": -1} | (turns[number % len(turns)] if turns else {})
             result = await client.generate(prompt(length), model, **options)
             assert (result.input_tokens, result.output_tokens) == (length, tokens)
 

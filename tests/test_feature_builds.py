@@ -28,7 +28,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 def test_whisper_with_an_adapter_equals_the_merged_model(tmp_path, device):
     source = checkpoint("openai/whisper-tiny")
     base = transformers.WhisperForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
-    merged = write_lora(base, tmp_path / "lora", target_modules=["k_proj", "v_proj", "fc1"], r=4, lora_alpha=0.9)
+    merged = write_lora(base, tmp_path / "lora", target_modules=["k_proj", "v_proj", "fc1"], r=4, lora_alpha=3)
     merged.save_pretrained(tmp_path / "merged")
     transformers.WhisperProcessor.from_pretrained(source).save_pretrained(tmp_path / "merged")
     options = {"device": device, "dtype": "float32", "executor": "tensorrt" if device == "cuda" else "torch"}

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import jsonschema
 import numpy as np
 import pytest
-import scipy.stats
 import torch
 import transformers
 from tritonclient.utils import InferenceServerException
@@ -171,20 +170,23 @@ def test_sampling_with_drafts_has_the_models_distribution(world):
             for token, chance in zip(top.indices.tolist(), top.values.softmax(0).tolist())
         }
     assert counts.keys() <= chances.keys()
-    assert (
-        scipy.stats.chisquare([counts[key] for key in chances], [400 * each for each in chances.values()]).pvalue > 0.01
-    )
+    chi_square = sum((counts[key] - 400 * chance) ** 2 / (400 * chance) for key, chance in chances.items())
+    assert chi_square < 18.5  # the 99th percentile, for 7 degrees of freedom
 
 
 SCHEMA = {
     "type": "object",
-    "properties": {"name": {"type": "string", "maxLength": 6}, "tide": {"enum": ["high", "löw"]}, "hour": {"type": "integer", "minimum": 0, "maximum": 23}},
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "tide": {"enum": ["high", "löw"]},
+        "hour": {"type": "integer", "minimum": 0, "maximum": 23},
+    },
     "required": ["name", "tide", "hour"],
     "additionalProperties": False,
-}  # fmt: skip
+}
 GUIDES = {
     "json_schema": (json.dumps(SCHEMA), lambda text: jsonschema.validate(json.loads(text), SCHEMA) is None),
-    "regex": (r"[a-f]{2,5}-\d{3}", re.compile(r"[a-f]{2,5}-\d{3}").fullmatch),
+    "regex": (r"[a-f]{2,5}-[0-9]{3}", re.compile(r"[a-f]{2,5}-[0-9]{3}").fullmatch),
     "ebnf_grammar": ('root ::= "(" [0-9] ("+" [0-9])? ")"', re.compile(r"\([0-9](\+[0-9])?\)").fullmatch),
     "json": ("", lambda text: isinstance(json.loads(text), dict)),
 }
@@ -196,7 +198,7 @@ def test_a_hundred_guided_samples_are_valid(world, kind):
     options = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide, "end_id": None, "max_tokens": 150}
     options |= {"temperature": 1.0, "num_return_sequences": 10}
     if kind == "json":  # random weights have to be urged to close what they open
-        options |= {"embedding_bias_words": ['x"}],:'], "embedding_bias_weights": [6.0]}
+        options |= {"embedding_bias_words": ['"}'], "embedding_bias_weights": [7.0]}
     requests = [options | {"seed": seed(10 * n), "num_draft_tokens": 3 * (n < 2)} for n in range(10)]
     plain, *results = together(world, "llama", [{}, *requests])
     texts = [text.decode() for result in results for text in result["text_output"]]
