@@ -28,7 +28,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 def test_whisper_with_an_adapter_equals_the_merged_model(tmp_path, device):
     source = checkpoint("openai/whisper-tiny")
     base = transformers.WhisperForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
-    merged = write_lora(base, tmp_path / "lora", target_modules=["k_proj", "v_proj", "fc1"], r=4, lora_alpha=3)
+    merged = write_lora(base, tmp_path / "lora", target_modules=["k_proj", "v_proj", "fc1"], r=4, lora_alpha=1)
     merged.save_pretrained(tmp_path / "merged")
     transformers.WhisperProcessor.from_pretrained(source).save_pretrained(tmp_path / "merged")
     options = {"device": device, "dtype": "float32", "executor": "tensorrt" if device == "cuda" else "torch"}
@@ -41,18 +41,17 @@ def test_whisper_with_an_adapter_equals_the_merged_model(tmp_path, device):
         **options,
     )
 
+    built(tmp_path / "merged", tmp_path / "built", "merged", device="cpu", executor="torch")
+
     async def transcribe(url):
         async with AsyncClient(url) as client:
-            options = {"language": "en", "temperature": 0, "max_tokens": 16}
-            return await asyncio.gather(*(client.transcribe(CLIP, lora_name=name, **options) for name in (None, "own")))
+            cases = ("model", None), ("model", "own"), ("merged", None)
+            return await asyncio.gather(*(client.transcribe(CLIP, model, lora_name=name) for model, name in cases))
 
     with serving(tmp_path / "built") as server:
-        ours = [result.segments[0].tokens for result in asyncio.run(transcribe(server.grpc))]
-    expected = [
-        whisper_oracle(folder, [CLIP], language="en", max_new_tokens=16)[0][0][:16]
-        for folder in (source, tmp_path / "merged")
-    ]
-    assert ours == expected and ours[0] != ours[1]
+        plain, adapted, whole = (result.segments[0] for result in asyncio.run(transcribe(server.grpc)))
+    assert [plain.tokens, adapted.tokens] == [whisper_oracle(each, [CLIP])[0][0] for each in (source, tmp_path / "merged")]
+    assert abs(adapted.avg_logprob - whole.avg_logprob) < 1e-4 < abs(adapted.avg_logprob - plain.avg_logprob) / 20
 
 
 def masked_logits(peer, tokens, windows, sinks):
