@@ -50,7 +50,9 @@ def test_whisper_with_an_adapter_equals_the_merged_model(tmp_path, device):
 
     with serving(tmp_path / "built") as server:
         plain, adapted, whole = (result.segments[0] for result in asyncio.run(transcribe(server.grpc)))
-    assert [plain.tokens, adapted.tokens] == [whisper_oracle(each, [CLIP])[0][0] for each in (source, tmp_path / "merged")]
+    assert [plain.tokens, adapted.tokens] == [
+        whisper_oracle(each, [CLIP])[0][0] for each in (source, tmp_path / "merged")
+    ]
     assert abs(adapted.avg_logprob - whole.avg_logprob) < 1e-4 < abs(adapted.avg_logprob - plain.avg_logprob) / 20
 
 

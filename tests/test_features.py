@@ -102,6 +102,16 @@ def test_logits_are_transformers(world, model, extra):
         assert result["text_output"] == plain["text_output"] and not plain["context_logits"].size
 
 
+def test_rows_and_sequences_are_padded_and_streams_end_with_their_logits(world):
+    ids, wanted = np.array([[5, 6, 7], [8, 9, 0]], np.int32), np.ones((2, 1), bool)
+    inputs = {"input_ids": ids, "input_lengths": np.array([[3], [2]], np.int32), "streaming": wanted}
+    inputs |= {name: np.full((2, 1), 2, np.int32) for name in ("num_return_sequences", "max_tokens")}
+    *_, last = call(world.server, "llama_engine", return_context_logits=wanted, **inputs)
+    expected = world.peers["llama"](torch.tensor(ids).long()).logits.data
+    expected[1, 2] = 0
+    assert_close(torch.tensor(last.as_numpy("context_logits")), expected, torch.float32)
+
+
 def test_each_beam_has_its_own_logits(world):
     result = ask(world, "llama_engine", input_ids=world.ids, beam_width=3, return_generation_logits=True)
     for tokens, logits in zip(result["output_ids"][0].tolist(), result["generation_logits"][0], strict=True):

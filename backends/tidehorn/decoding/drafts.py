@@ -12,7 +12,7 @@ from tidehorn.decoding.speculation import Drafter
 SHORTEST, LONGEST, MOST_DRAFTS = 2, 4, 3  # n-grams, and the paths of a tree
 
 
-class Lookup:
+class Repeats:
     """Guesses that the last few tokens go on as they did before, or as they do in one of the `given` outputs."""
 
     def __init__(self, sequence: Sequence, given: list[list[int]]) -> None:

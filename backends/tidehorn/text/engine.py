@@ -13,7 +13,7 @@ from time import monotonic
 
 from tidehorn.decoding.beams import beam_search
 from tidehorn.decoding.decoder import Decoder
-from tidehorn.decoding.drafts import Lookup, model_drafts
+from tidehorn.decoding.drafts import Repeats, model_drafts
 from tidehorn.decoding.guides import Guides
 from tidehorn.decoding.rules import BadWords, Bias, MinTokens, Penalties, Rule
 from tidehorn.decoding.sequence import Sampling, Sequence
@@ -21,6 +21,7 @@ from tidehorn.decoding.speculation import speculate
 from tidehorn.device import Download
 from tidehorn.errors import RequestError
 from tidehorn.network import Network
+from tidehorn.program import Call
 from tidehorn.text import logits
 from tidehorn.text.detokenizer import Detokenizer
 from tidehorn.text.job import Job, Piece
@@ -110,6 +111,8 @@ class TextEngine:
         sampling, size, runner = self._sampling(job), self.manifest.vocab_size, self.decoder.runner
         tokens, tap, guide = job.tokens, None, None
         if job.virtual_tokens:
+            if not isinstance(runner.network.program.passes["decode"].stages[0], Call):
+                raise RequestError("this build has its embeddings inside a block: build it again for virtual tokens")
             tokens = [token if token < size else size - 1 - token for token in tokens]
             tap = embed_virtual(job, tokens, runner.width, runner.device)
         if job.guided_decoding_guide_type:
@@ -155,7 +158,8 @@ class TextEngine:
         )
 
     async def _draw(self, job: Job, root: Sequence, number: int, emit: Callable[[Piece], None] | None) -> Piece:
-        sampling = replace(root.sampling, seed=root.sampling.seed + number)
+        context = root.sampling.context_logits and number == 0  # a row's sequences share them
+        sampling = replace(root.sampling, seed=root.sampling.seed + number, context_logits=context)
         output, due = Output(job, self.vocabulary, sampling.end_tokens), 0.0
 
         def listen(sequence: Sequence) -> bool:
@@ -174,21 +178,21 @@ class TextEngine:
             await self._decode(job, sequence)
         finally:
             self._streams -= bool(emit)
-        return self._with_logits(job, output, sequence.finish_reason, sequence.logits)
+        return self._last_piece(job, output, sequence.finish_reason, sequence.logits, number)
 
     async def _decode(self, job: Job, sequence: Sequence) -> None:
         most = USUAL_DRAFT * bool(self.drafter or job.drafts) if job.num_draft_tokens is None else job.num_draft_tokens
         if not most:
             return await self.decoder.generate(sequence)
         by_model = self.drafter and not job.drafts and model_drafts(self.drafter, sequence)
-        async with by_model or nullcontext(Lookup(sequence, job.drafts)) as draft:
+        async with by_model or nullcontext(Repeats(sequence, job.drafts)) as draft:
             await speculate(self.decoder, sequence, draft, most, self.speculated)
 
-    def _with_logits(self, job: Job, output: Output, reason: str, runs: dict[int, Download]) -> Piece:
+    def _last_piece(self, job: Job, output: Output, reason: str, runs: dict[int, Download], number: int) -> Piece:
         piece, prompt = output.take(reason), len(job.tokens)
         if runs:
             piece.vocab_size = self.manifest.vocab_size
-            piece.context_logits = logits.join(runs, 0, prompt * job.return_context_logits)
+            piece.context_logits = logits.join(runs, 0, prompt * (job.return_context_logits and number == 0))
             piece.generation_logits = logits.join(
                 runs, prompt - 1, prompt - 1 + output.count * job.return_generation_logits
             )
@@ -201,5 +205,5 @@ class TextEngine:
             output = Output(job, self.vocabulary, root.sampling.end_tokens)
             for token, log_prob in zip(hypothesis.output, hypothesis.log_probs):
                 output.add(token, log_prob)
-            pieces.append(self._with_logits(job, output, hypothesis.finish_reason, hypothesis.logits))
+            pieces.append(self._last_piece(job, output, hypothesis.finish_reason, hypothesis.logits, len(pieces)))
         return pieces
