@@ -12,7 +12,7 @@ serve: .venv/serving
 	$(BIN)/tidehorn serve
 
 test: .venv/developing
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/developing
 	$(BIN)/ruff check .
@@ -23,7 +23,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/serving: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e '.[triton$(GPU)]'
+	$(BIN)/pip install -c constraints.txt -e '.[gateway,triton$(GPU)]'
 	touch $@
 
 .venv/developing: pyproject.toml constraints.txt | $(BIN)/pip

@@ -11,6 +11,10 @@ class RequestError(TidehornError):
     """A fault in one request, which fails that request alone."""
 
 
+class Unavailable(TidehornError):
+    """The request is sound, and may succeed later or on another server."""
+
+
 class Cancelled(TidehornError):
     def __init__(self) -> None:
         super().__init__("the request was cancelled")

@@ -3,6 +3,7 @@
 import signal
 import sys
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -141,6 +142,25 @@ def serve(
         except KeyboardInterrupt:
             return
         raise TidehornError(f"Triton stopped by itself, with status {status}.")
+
+
+@app.command()
+def gateway(
+    url: Annotated[str, Option(help="Triton's HOST:PORT for gRPC.")] = "127.0.0.1:8001",
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _port("HTTP")] = 8080,
+    api_key: Annotated[str | None, Option(envvar="TIDEHORN_API_KEY", help="The key that callers must send.")] = None,
+) -> None:
+    """Serve the OpenAI API in front of Triton, and a page to try the models on."""
+    if url.startswith("http"):
+        raise TidehornError("The gateway calls Triton over gRPC: give --url as HOST:PORT, by default port 8001.")
+    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+        raise TidehornError("The gateway needs Tidehorn's `gateway` extra: pip install '.[gateway]'")
+    import uvicorn
+
+    from tidehorn_client.gateway.app import make_app
+
+    uvicorn.run(make_app(url, api_key), host=host, port=port, access_log=False, timeout_graceful_shutdown=10)
 
 
 @app.command()

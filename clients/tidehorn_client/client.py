@@ -17,11 +17,12 @@ from numpy.typing import NDArray
 
 from tidehorn_client.errors import ServerError
 from tidehorn_client.results import Completion, Segment, Transcript, Word
-from tidehorn_client.transport import Arrays, Transport, row
+from tidehorn_client.transport import Arrays, Outputs, Transport, row
 
 T = TypeVar("T")
 Audio = bytes | str | os.PathLike[str] | NDArray[np.floating[Any]]  # a file's content, its path, or 16 kHz mono samples
 Prompt = str | Sequence[Mapping[str, str]]  # text to continue, or a chat's messages
+KINDS = {"AUDIO": "speech", "text_input": "text"}  # of model, by an input that it has
 DEFAULT_URL = "127.0.0.1:8001"
 MAX_AUDIO_BYTES = 1 << 30  # the server's limit, which it can apply only once the upload is over
 
@@ -83,15 +84,26 @@ class AsyncClient:
 
     def __init__(self, url: str = DEFAULT_URL) -> None:
         self.url = url
-        self._ensembles: dict[str, dict[str, Any]] = {}
+        self._models: dict[str, str] = {}
 
     @cached_property
     def _transport(self) -> Transport:
         return Transport(self.url)
 
-    async def _only_model(self, kind: str, tensor: str) -> str:
-        self._ensembles = self._ensembles or await self._transport.ensembles()
-        names = [name for name, config in self._ensembles.items() if any(i["name"] == tensor for i in config["input"])]
+    async def models(self, fresh: bool = False) -> dict[str, str]:
+        """Whether each is for "speech" or "text". The server is asked once, unless `fresh`."""
+        if fresh or not self._models:
+            configs = (await self._transport.ensembles()).items()
+            self._models = {
+                name: KINDS[port["name"]]
+                for name, config in configs
+                for port in config["input"]
+                if port["name"] in KINDS
+            }
+        return self._models
+
+    async def _only_model(self, kind: str) -> str:
+        names = [name for name, own in (await self.models()).items() if own == kind]
         if len(names) != 1:
             found = f"several: name one of {', '.join(names)}" if names else "none"
             raise ServerError(f"this needs a {kind} model, and the server has {found}")
@@ -117,8 +129,8 @@ class AsyncClient:
                 raise ServerError(f"the audio has {size} bytes, and the limit is 1 GiB a request")
             content = audio if isinstance(audio, bytes) else await asyncio.to_thread(Path(audio).read_bytes)
             inputs["AUDIO"] = row(content)
-        model = model or await self._only_model("speech", "AUDIO")
-        async with aclosing(self._transport.call(model, inputs, binary=True)) as responses:
+        model = model or await self._only_model("speech")
+        async with aclosing(self._call(model, inputs, "STOP", binary=True)) as responses:
             async for outputs in responses:
                 details = json.loads(outputs["DETAILS"][0])
                 segments = [
@@ -146,17 +158,23 @@ class AsyncClient:
         inputs |= (
             {"text_input": row(prompt)} if isinstance(prompt, str) else {"messages": row(json.dumps(list(prompt)))}
         )
-        model, name = model or await self._only_model("text", "text_input"), uuid4().hex
+        async with aclosing(self._call(model or await self._only_model("text"), inputs, "stop")) as responses:
+            async for outputs in responses:
+                names = "text_output", "finish_reason", "num_input_tokens", "num_output_tokens"
+                text, reason, read, written = (outputs[name][0] for name in names)
+                yield Completion(text, reason, read, written, outputs.get("output_log_probs", []))
+
+    async def _call(self, model: str, inputs: Arrays, stop: str, binary: bool = False) -> AsyncGenerator[Outputs]:
+        """If it is abandoned, it sends the input `stop`, since a model that does not stream cannot notice."""
+        name = uuid4().hex
         try:
-            async with aclosing(self._transport.call(model, inputs, name)) as responses:
+            async with aclosing(self._transport.call(model, inputs, name, binary)) as responses:
                 async for outputs in responses:
-                    names = "text_output", "finish_reason", "num_input_tokens", "num_output_tokens"
-                    text, reason, read, written = (outputs[name][0] for name in names)
-                    yield Completion(text, reason, read, written, outputs.get("output_log_probs", []))
+                    yield outputs
         except (asyncio.CancelledError, GeneratorExit):
             with suppress(ServerError, TimeoutError):
                 async with asyncio.timeout(2):
-                    async for _ in self._transport.call(model, {"stop": row(True, bool)}, name):
+                    async for _ in self._transport.call(model, {stop: row(True, bool)}, name, binary):
                         pass
             raise
 

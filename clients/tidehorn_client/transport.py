@@ -1,6 +1,7 @@
 """One way to call Triton, over either of its protocols."""
 
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, contextmanager
 from importlib import import_module
@@ -9,6 +10,8 @@ from urllib.parse import quote
 
 import aiohttp
 import numpy as np
+from grpc import StatusCode
+from grpc.aio import AioRpcError
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -16,6 +19,13 @@ from tidehorn_client.errors import ServerError
 
 Arrays = dict[str, NDArray[Any]]
 Outputs = dict[str, list[Any]]  # flattened, with strings decoded
+# An error in a stream has no status, so that is read from how its message starts.
+STATUSES = {
+    "invalid request": "INVALID_ARGUMENT",
+    "Request for unknown model": "NOT_FOUND",
+    "unavailable|Exceeds maximum queue size|Server not ready": "UNAVAILABLE",
+    "the request was cancelled": "CANCELLED",
+}
 
 
 def row(value: Any, dtype: Any = object) -> NDArray[Any]:
@@ -50,12 +60,23 @@ class Transport:
     def _explaining(self) -> Iterator[None]:
         try:
             yield
-        except (InferenceServerException, aiohttp.ClientError) as error:
-            refused = isinstance(error, InferenceServerException)
-            message = error.message() if isinstance(error, InferenceServerException) else str(error)
-            if not refused or "failed to connect" in message:
-                message = f"cannot reach a server at {self.url}. Is `tidehorn serve` running? ({message})"
-            raise ServerError(message) from error
+        except InferenceServerException as error:
+            raise self._failure(error.message(), str(error.status()).removeprefix("StatusCode.")) from error
+        except AioRpcError as error:
+            raise self._failure(error.details(), error.code().name) from error
+        except aiohttp.ClientError as error:
+            raise self._failure(f"failed to connect: {error}") from error
+
+    def _failure(self, message: str, status: str = "") -> ServerError:
+        if "failed to connect" in message:
+            return ServerError(
+                f"cannot reach a server at {self.url}. Is `tidehorn serve` running? ({message})", "UNAVAILABLE"
+            )
+        said = next(
+            (own for start, own in STATUSES.items() if re.match(f"(in ensemble '[^']*', )?{start}", message)),
+            "INTERNAL",
+        )
+        return ServerError(message, status if status in StatusCode.__members__ else said)
 
     def _tensors(self, inputs: Arrays) -> list[Any]:
         return [
@@ -71,7 +92,7 @@ class Transport:
         """Each response. HTTP can stream only as JSON, so `binary` inputs get one response there."""
         with self._explaining():
             if self.http and binary:
-                yield _outputs(await self._client.infer(model, self._tensors(inputs)))
+                yield _outputs(await self._client.infer(model, self._tensors(inputs), request_id=request_id))
                 return
             async with aclosing(
                 (self._events if self.http else self._messages)(model, inputs, request_id)
@@ -105,7 +126,7 @@ class Transport:
             async for line in reply.content:
                 if event := json.loads(line.removeprefix(b"data:").strip() or "{}"):
                     if "error" in event:
-                        raise ServerError(event["error"])
+                        raise self._failure(event["error"])
                     yield {name: value if isinstance(value, list) else [value] for name, value in event.items()}
 
     async def ensembles(self) -> dict[str, dict[str, Any]]:

@@ -11,13 +11,18 @@ import triton_python_backend_utils as triton
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from tidehorn.errors import Cancelled, RequestError, TidehornError, explain
+from tidehorn.errors import Cancelled, RequestError, TidehornError, Unavailable, explain
 from tidehorn.manifest import engine_folder
 from tidehorn.serving.tensors import Stage
 from tidehorn.serving.tickets import hand_in
 
 Arrays = dict[str, NDArray[Any]]
 FINAL = triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+KINDS = {  # a stream drops the code, so the message says it too
+    RequestError: ("INVALID_ARG", "invalid request: "),
+    Unavailable: ("UNAVAILABLE", "unavailable: "),
+    Cancelled: ("CANCELLED", ""),
+}
 
 
 def rows(inputs: Arrays) -> list[Arrays]:
@@ -46,10 +51,9 @@ def failure(error: BaseException) -> Any:
         error = RequestError(explain(error))
     if not isinstance(error, TidehornError):
         traceback.print_exception(error)
-    codes = {RequestError: triton.TritonError.INVALID_ARG, Cancelled: triton.TritonError.CANCELLED}
-    code = codes.get(type(error), triton.TritonError.INTERNAL)
-    message = (str(error) or type(error).__name__).encode(errors="backslashreplace").decode()
-    return triton.InferenceResponse(error=triton.TritonError(message, code))
+    code, start = KINDS.get(type(error), ("INTERNAL", ""))
+    message = start + (str(error) or type(error).__name__).encode(errors="backslashreplace").decode()
+    return triton.InferenceResponse(error=triton.TritonError(message, getattr(triton.TritonError, code)))
 
 
 class Adapter:

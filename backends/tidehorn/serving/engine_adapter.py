@@ -9,13 +9,14 @@ from time import monotonic
 from typing import Any
 
 from tidehorn.device import Device
-from tidehorn.errors import Cancelled, TidehornError
+from tidehorn.errors import Cancelled, RequestError, Unavailable
 from tidehorn.manifest import Manifest
 from tidehorn.network import Network
 from tidehorn.serving.adapter import FINAL, Adapter, Arrays, failure
 from tidehorn.serving.tickets import Desk
 
 PULSE = 0.4  # seconds. A request that has been silent for this long is checked for a client that has gone.
+REMEMBERED_STOPS = 1024
 
 
 @dataclass(eq=False)
@@ -41,6 +42,8 @@ class EngineAdapter(Adapter):
         self.start(Network(self.folder, device))
         gc.freeze()  # a full collection of all that loading made would pause decoding for a tenth of a second
         self.calls: dict[bytes, Call] = {}
+        # When each id was last stopped. A stop can overtake its request while that is being preprocessed.
+        self._stops: dict[str, float] = {}
         # Sending takes about as long as a small step, so it is kept off the loop. One thread keeps responses in order.
         self._sending = ThreadPoolExecutor(1)
         self._loop = asyncio.new_event_loop()
@@ -66,6 +69,24 @@ class EngineAdapter(Adapter):
         if call := self.calls.get(ticket):
             self._loop.call_soon(call.task.cancel)  # by then the task has started, and so will answer
 
+    def obey_stops(self, call: Call, stop: bool, arrival: float) -> bool:
+        """Cancels the calls with this one's id if it is a `stop`, and this one if a stop overtook it."""
+        name = call.request.request_id()
+        if not stop:
+            if self._stops.get(name, 0) >= arrival:
+                raise Cancelled
+            return False
+        if not name:
+            raise RequestError("a request with stop must have the id of the request that it cancels")
+        self._stops.pop(name, None)
+        self._stops[name] = arrival
+        if len(self._stops) > REMEMBERED_STOPS:
+            del self._stops[next(iter(self._stops))]
+        for other in self.calls.values():
+            if other is not call and other.request.request_id() == name:
+                self.cancel(other.ticket)
+        return True
+
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             call = Call(request, request.get_response_sender(), self.read(request), self._desk.issue())
@@ -80,7 +101,7 @@ class EngineAdapter(Adapter):
             self.send(call, await self.answer(call), FINAL)
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError):
-                error = TidehornError("the model is being unloaded") if self._watching.cancelling() else Cancelled()
+                error = Unavailable("the model is being unloaded") if self._watching.cancelling() else Cancelled()
             self._sending.submit(call.sender.send, failure(error), flags=FINAL)
         finally:
             del self.calls[call.ticket]

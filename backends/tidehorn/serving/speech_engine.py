@@ -20,6 +20,8 @@ class TritonPythonModel(EngineAdapter):
 
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = [Job.model_validate_json(job) for [job] in call.inputs["JOB"]]
+        if self.obey_stops(call, jobs[0].stop, jobs[0].arrival or call.checked):
+            return {"RESULT": [TRANSCRIPTS.dump_json([Transcript(language="", duration=0)])]}
 
         def emit(row: int, piece: Transcript) -> None:
             pieces = [Transcript(language="", duration=job.length / SAMPLE_RATE) for job in jobs]

@@ -1,5 +1,6 @@
 """NAME_preprocess for speech: checks a request and decodes its audio."""
 
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ class TritonPythonModel(Transform):
         self.vocabulary, self.cutter = Vocabulary(self.folder), Cutter()
 
     def transform(self, inputs: Arrays) -> dict[str, Any]:
+        arrival = monotonic()
+        if np.any(stops := inputs.get("STOP", ())):
+            job = Job(length=1, stop=True, arrival=arrival)
+            return {"SAMPLES": np.zeros((len(stops), 1)), "JOB": [job.model_dump_json().encode()] * len(stops)}
         if ("AUDIO" in inputs) == ("WAV" in inputs):
             raise RequestError("send exactly one of AUDIO (the bytes of a file) and WAV (16 kHz samples)")
         size = inputs["WAV"].nbytes if "WAV" in inputs else sum(map(len, inputs["AUDIO"].flat))
@@ -31,7 +36,9 @@ class TritonPythonModel(Transform):
             raise RequestError(f"the audio has {size} bytes, and the limit is 1 GiB a request")
         recordings, jobs = [], []
         for row in rows(inputs):
-            job = Job(length=1, **self._options(row))  # refuses wrong options before the audio is decoded
+            job = Job(
+                length=1, arrival=arrival, **self._options(row)
+            )  # refuses wrong options before the audio is decoded
             if "AUDIO" in row:
                 samples = audio.from_file(row["AUDIO"][0])
             else:

@@ -55,6 +55,7 @@ SPEECH = Ensemble(
             "SKIP_SILENCE": Port(np.bool_),
             "MIN_TOKENS": Port(np.int32),
             "MAX_TOKENS": Port(np.int32),
+            "STOP": Port(np.bool_),
         },
         _JOBS,
     ),

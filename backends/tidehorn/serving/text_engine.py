@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from tidehorn.errors import Cancelled, RequestError
+from tidehorn.errors import RequestError
 from tidehorn.network import Network
 from tidehorn.serving.adapter import Arrays, padded, rows
 from tidehorn.serving.engine_adapter import Call, EngineAdapter
@@ -12,8 +12,6 @@ from tidehorn.serving.tensors import TEXT
 from tidehorn.serving.text_options import options, scores
 from tidehorn.text.engine import TextEngine
 from tidehorn.text.job import Job, Piece, Update
-
-REMEMBERED_STOPS = 1024
 
 
 def _job(row: Arrays) -> Job:
@@ -32,25 +30,17 @@ def _job(row: Arrays) -> Job:
     return Job(tokens=row["input_ids"][:length].tolist(), **options(row | renamed))
 
 
-def _arrival(call: Call) -> float:
-    return float(call.inputs["ARRIVAL"].min()) if "ARRIVAL" in call.inputs else call.checked
-
-
 class TritonPythonModel(EngineAdapter):
     stage = TEXT.engine
 
     def start(self, network: Network) -> None:
         self.engine = TextEngine(network)
-        # When each id was last stopped. A stop can overtake its request while that is being tokenized.
-        self._stops: dict[str, float] = {}
 
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = list(map(_job, rows(call.inputs)))
-        if any(job.stop for job in jobs):
-            self._stop(call)
+        arrival = float(call.inputs["ARRIVAL"].min()) if "ARRIVAL" in call.inputs else call.checked
+        if self.obey_stops(call, any(job.stop for job in jobs), arrival):
             return self._outputs(call, [Job()], [Piece(finish_reason="cancelled")])
-        if self._stops.get(call.request.request_id(), 0) >= _arrival(call):
-            raise Cancelled
         if len({job.sequences for job in jobs}) != 1:
             raise RequestError("the rows of a request must return the same number of sequences")
         self.engine.check_logits(jobs)
@@ -70,17 +60,6 @@ class TritonPythonModel(EngineAdapter):
                 for row, job in enumerate(jobs)
             ]
         return self._outputs(call, jobs, [piece for task in tasks for piece in task.result()])
-
-    def _stop(self, call: Call) -> None:
-        if not (name := call.request.request_id()):
-            raise RequestError("a request with stop must have the id of the request that it cancels")
-        self._stops.pop(name, None)
-        self._stops[name] = _arrival(call)
-        if len(self._stops) > REMEMBERED_STOPS:
-            del self._stops[next(iter(self._stops))]
-        for other in self.calls.values():
-            if other is not call and other.request.request_id() == name:
-                self.cancel(other.ticket)
 
     def _outputs(self, call: Call, jobs: list[Job], pieces: list[Piece]) -> dict[str, Any]:
         if not call.direct:

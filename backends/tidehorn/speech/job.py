@@ -20,6 +20,8 @@ class Job(BaseModel, extra="forbid", allow_inf_nan=False):
     sequential: bool = False
     skip_silence: bool = True
     lora_name: str = ""
+    stop: bool = False  # it only cancels the requests with its id
+    arrival: float = 0  # at preprocessing, on the machine's monotonic clock
 
 
 class Word(BaseModel):

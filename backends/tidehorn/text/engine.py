@@ -199,7 +199,7 @@ class TextEngine:
         return piece
 
     async def _search(self, job: Job, root: Sequence) -> list[Piece]:
-        pieces = []
+        pieces: list[Piece] = []
         found = await beam_search(self.decoder, root, job.beam_width, job.length_penalty)
         for hypothesis in (found * job.sequences)[: job.sequences]:  # bans can leave fewer endings than beams
             output = Output(job, self.vocabulary, root.sampling.end_tokens)

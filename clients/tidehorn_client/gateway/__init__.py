@@ -1,0 +1,1 @@
+"""The OpenAI API in front of Triton, and a page to try the models on."""
