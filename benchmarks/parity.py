@@ -46,6 +46,7 @@ def round_weights(peer: Any, network: Network) -> Any:
         for name, layer in peer.named_modules()
         if isinstance(layer, torch.nn.Linear)
         and not (layer.in_features % GROUP or name.endswith(("x_proj", "dt_proj")))
+        and not (name.endswith("in_proj") and layer.out_features % 16)
     )
     own = manifest.formats.quantize
     wider = "int8" if own == "int4" else own

@@ -186,6 +186,7 @@ def test_the_page(address):
         page.goto(address)
         page.get_by_label("API key").fill(KEY)
         page.get_by_role("button", name="Use").click()
+        expect(page.locator("#speech")).to_be_visible()
         page.locator("#file").set_input_files(CLIP)
         expect(page.locator("#segments")).to_contain_text("coming in")
         page.locator("#segments button").first.click()

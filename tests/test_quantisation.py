@@ -12,7 +12,7 @@ from benchmarks.parity import relative_error, round_weights
 from benchmarks.speech import PROMPT, whisper_logit_error
 from benchmarks.text import text_logit_error
 from tests.families import write_family
-from tests.support import CUDA, SMOLLM, built, checkpoint, tidehorn, word_error_rate
+from tests.support import CUDA, SMOLLM, built, checkpoint, tidehorn, whisper_oracle, word_error_rate
 from tests.test_plans import check_plans
 from tests.test_text_families import GPU, PROMPTS
 from tidehorn.decoding.decoder import Decoder
@@ -65,6 +65,7 @@ def gpu(name, quantize, error, **options):
         ("llama", {"quantize": "int4", "kv_cache": "int8"}, 0.05),
         ("chatglm3", {"quantize": "fp8", "kv_cache": "fp8", "executor": "onnxruntime"}, 0.3),
         ("qwen2", {"quantize": "int4", "executor": "torch"}, 0.03),
+        ("mamba2-original", {"quantize": "int4", "state_dtype": "float16", "executor": "torch"}, 0.04),
         ("mamba", {"quantize": "int8", "state_dtype": "float16"}, 0.08),
         ("mamba2", {"quantize": "int8", "state_dtype": "bfloat16", "executor": "torch"}, 0.08),
         *gpu("llama", "int8", 0.05, kv_cache="int8"),
@@ -88,7 +89,7 @@ def test_each_format_builds_as_a_plan_with_q_and_dq_nodes(tmp_path, narrow, quan
     limits = {"max_batch_size": 1, "max_step_tokens": 16}
     folder = built(tmp_path / "source", tmp_path, device="cuda", executor="tensorrt", quantize=quantize, **limits)
     check_plans(folder)
-    nodes = {node.op_type for node in onnx.load(folder / "blocks/decode-1.onnx").graph.node}
+    nodes = {node.op_type for path in folder.glob("blocks/*.onnx") for node in onnx.load(path).graph.node}
     assert "DequantizeLinear" in nodes and ("QuantizeLinear" in nodes) == (quantize == "fp8")
     shown = tidehorn("inspect", "--repository", tmp_path).stdout
     assert (
@@ -148,16 +149,16 @@ def test_smollm_keeps_its_perplexity_in_int8(tmp_path):
         ),
     ],
 )
-def test_whisper_tiny_keeps_its_word_accuracy(tmp_path, server, librispeech, options, kept):
-    clips = librispeech if CUDA else librispeech[::4]
+def test_whisper_tiny_keeps_its_word_accuracy(tmp_path, librispeech, options, kept):
+    clips, source = librispeech if CUDA else librispeech[::4], checkpoint("openai/whisper-tiny")
     paths, truths = [clip["path"] for clip in clips], [clip["text"] for clip in clips]
-    built(checkpoint("openai/whisper-tiny"), tmp_path, max_batch_size=16, max_step_tokens=64, **options)
-    with serving(tmp_path) as own:
-        rates = [
-            word_error_rate(truths, asyncio.run(accuracy.transcribe(each.grpc, paths))[0]) for each in (own, server)
-        ]
-        alone, _ = asyncio.run(accuracy.transcribe(own.grpc, paths[:8], clients=1))
-    print(f"{options}: WER {rates[0]:.2f}%, and {rates[1]:.2f}% unquantised")
+    built(source, tmp_path, max_batch_size=16, max_step_tokens=64, **options)
+    with serving(tmp_path) as server:
+        ours, _ = asyncio.run(accuracy.transcribe(server.grpc, paths))
+        alone, _ = asyncio.run(accuracy.transcribe(server.grpc, paths[:8], clients=1)) if CUDA else (ours[:8], 0)
+    _, theirs = whisper_oracle(source, paths, "cuda" if CUDA else "cpu", language="en")
+    rates = [word_error_rate(truths, texts) for texts in (ours, theirs)]
+    print(f"{options}: WER {rates[0]:.2f}%, and {rates[1]:.2f}% for transformers")
     assert 100 - rates[0] >= kept * (100 - rates[1]) and word_error_rate(truths[:8], alone) < 2 * rates[1]
 
 

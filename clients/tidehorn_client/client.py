@@ -11,6 +11,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
 from uuid import uuid4
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import NDArray
@@ -193,6 +194,7 @@ class Client:
 
     def __init__(self, url: str = DEFAULT_URL) -> None:
         self._client = AsyncClient(url)
+        self._streams: WeakSet[AsyncGenerator[Any]] = WeakSet()
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="tidehorn-client", daemon=True)
         self._thread.start()
@@ -219,7 +221,7 @@ class Client:
         return self._iterate(self._client.stream(prompt, model, **options))
 
     def _iterate(self, items: AsyncGenerator[T]) -> Generator[T]:
-        # Once dropped, `items` is closed by its loop.
+        self._streams.add(items)  # once dropped, it is closed by its loop
         while (item := self._wait(anext(items, None))) is not None:
             yield item
 
@@ -227,6 +229,7 @@ class Client:
         """Lets the calls that were interrupted tell the server so."""
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=2)
+        await asyncio.gather(*(stream.aclose() for stream in list(self._streams)), return_exceptions=True)
         await self._loop.shutdown_asyncgens()
         await self._client.close()
 

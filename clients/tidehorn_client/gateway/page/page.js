@@ -34,7 +34,7 @@ async function listModels() {
 let transcribing, recorder, replying, messages = [];
 
 async function transcribe(file) {
-  if (!file) return;
+  if (!file || $("speech").hidden) return;
   transcribing?.abort();
   const own = (transcribing = new AbortController()), body = new FormData();
   URL.revokeObjectURL($("player").src);
