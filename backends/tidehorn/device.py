@@ -51,6 +51,15 @@ class Device:
         if self.cuda:
             torch.cuda.set_device(self.torch)
 
+    def fault(self) -> str:
+        """After an error such as a bad address, every call to the GPU fails, for as long as the process lives."""
+        try:
+            if self.cuda:
+                torch.cuda.current_stream().query()
+        except RuntimeError as error:
+            return str(error)
+        return ""
+
     def free_bytes(self) -> int:
         if not self.cuda:
             return psutil.virtual_memory().available

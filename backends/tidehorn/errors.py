@@ -2,6 +2,8 @@
 
 from pydantic import ValidationError
 
+SUPERVISED = "TIDEHORN_SUPERVISED"  # in the environment of a server that is started again when one of its models exits
+
 
 class TidehornError(Exception):
     """Something that the person running Tidehorn can put right. It is shown without a traceback."""

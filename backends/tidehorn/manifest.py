@@ -31,6 +31,7 @@ class Limits(BaseModel):
     max_step_tokens: int
     page_size: int
     max_beam_width: int
+    max_queue_size: int = 2048  # requests before preprocessing, and again in the engine
     memory_budget: int | None  # bytes for weights and pools; None leaves the pools half of what is free
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import closing, suppress
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -76,6 +77,7 @@ def build(
     max_step_tokens: Annotated[int | None, _limit("Tokens computed in one step.")] = None,
     page_size: Annotated[int | None, _limit("Tokens in a page of keys and values.")] = None,
     max_beam_width: Annotated[int | None, _limit("Beams in a search.")] = None,
+    max_queue_size: Annotated[int | None, _limit("Requests in a queue, past which one is refused.")] = None,
     memory_budget: Annotated[str | None, _limit("Memory for weights and pools, such as 20GiB.")] = None,
 ) -> None:
     """Build a checkpoint into a model repository."""
@@ -128,20 +130,19 @@ def serve(
 ) -> None:
     """Build what models.toml lists and is missing, and serve the repository until Ctrl-C."""
     from tidehorn_build.repository import build_listed, built_models
-    from tidehorn_build.server import serving
+    from tidehorn_build.server import supervising
 
     build_listed(repository)
-    with serving(repository, host, (http_port, grpc_port, metrics_port)) as server:
-        lines = [f"Ready. gRPC {server.grpc}, HTTP http://{server.http}, metrics http://{server.metrics}/metrics"]
-        for manifest in built_models(repository):
-            command = "transcribe FILE" if manifest.speech else "generate PROMPT"
-            lines.append(f"  tidehorn {command} --model {manifest.name} --url {server.grpc}")
-        print(*lines, sep="\n", flush=True)
-        try:
-            status = server.process.wait()
-        except KeyboardInterrupt:
-            return
-        raise TidehornError(f"Triton stopped by itself, with status {status}.")
+    with (
+        suppress(KeyboardInterrupt),
+        closing(supervising(repository, host, (http_port, grpc_port, metrics_port))) as starts,
+    ):
+        for server in starts:
+            lines = [f"Ready. gRPC {server.grpc}, HTTP http://{server.http}, metrics http://{server.metrics}/metrics"]
+            for manifest in built_models(repository):
+                command = "transcribe FILE" if manifest.speech else "generate PROMPT"
+                lines.append(f"  tidehorn {command} --model {manifest.name} --url {server.grpc}")
+            print(*lines, sep="\n", flush=True)
 
 
 @app.command()

@@ -60,6 +60,7 @@ def choose_limits(recipe: Recipe, family: Family, device: DeviceName) -> Limits:
         page_size=recipe.page_size or (32 if longest else length),  # a recurrent model's pages hold nothing
         max_beam_width=recipe.max_beam_width or 8,
         memory_budget=recipe.memory_budget,
+        **recipe.model_dump(include={"max_queue_size"}, exclude_none=True),
     )
     windows = recipe.attention_window or [0]
     if longest and length > longest and not (all(windows) and max(windows) + recipe.sink_tokens <= longest):

@@ -35,6 +35,7 @@ class Recipe(Formats, extra="forbid"):
     max_step_tokens: Count | None = None
     page_size: Count | None = None
     max_beam_width: Count | None = None
+    max_queue_size: Count | None = None
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
 
     @field_validator("attention_window", mode="before")

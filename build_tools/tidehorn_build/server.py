@@ -6,9 +6,10 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,11 @@ from typing import IO
 from uuid import uuid4
 
 import numpy as np
+import psutil
 import tritonclient.grpc as triton
 
 from tidehorn.driver import require_gpu
-from tidehorn.errors import TidehornError
+from tidehorn.errors import SUPERVISED, TidehornError
 from tidehorn.serving.tensors import ECHO
 from tidehorn_build import triton_config, triton_program
 from tidehorn_build.repository import built_models
@@ -112,7 +114,9 @@ def _stop(process: subprocess.Popen[bytes], memory_prefix: str) -> None:
 
 
 @contextmanager
-def serving(repository: Path, host: str = "127.0.0.1", ports: tuple[int, ...] = (0, 0, 0)) -> Iterator[Server]:
+def serving(
+    repository: Path, host: str = "127.0.0.1", ports: tuple[int, ...] = (0, 0, 0), supervised: bool = False
+) -> Iterator[Server]:
     """Gives the server once it is ready. `ports` are for HTTP, gRPC and metrics."""
     if any(manifest.device == "cuda" for manifest in built_models(repository)):
         require_gpu()  # Triton would refuse too, but without saying what to do
@@ -138,7 +142,7 @@ def serving(repository: Path, host: str = "127.0.0.1", ports: tuple[int, ...] = 
         prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             [*command, "--disable-auto-complete-config", *(f"--{name}={value}" for name, value in options.items())],
-            env=environment,
+            env=environment | ({SUPERVISED: "1"} if supervised else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -156,3 +160,27 @@ def serving(repository: Path, host: str = "127.0.0.1", ports: tuple[int, ...] = 
         finally:
             _stop(process, memory_prefix)
             relay.join(1)
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def supervising(repository: Path, host: str, ports: tuple[int, ...]) -> Generator[Server]:
+    """Gives the server each time that it is ready, and starts it again when any of its models' processes dies.
+
+    Triton would leave that model's clients waiting, and go on calling itself healthy. Killing it ends their
+    connections, and fails every health check until the models are back.
+    """
+    while True:
+        with serving(repository, host, ports, supervised=True) as server:
+            triton_process = psutil.Process(server.process.pid)
+            watched = [triton_process, *triton_process.children()]
+            yield server
+            while all(map(_alive, watched)):
+                time.sleep(0.2)
+            print("A model's process has died, so Triton is being started again.", file=sys.stderr, flush=True)
+            server.process.kill()
+        ports = tuple(int(address.rpartition(":")[2]) for address in (server.http, server.grpc, server.metrics))

@@ -32,7 +32,13 @@ def _write(folder: Path, inputs: dict[str, Port], outputs: dict[str, Port], **fi
 
 
 def write_stage(
-    folder: Path, stage: Stage, max_batch_size: int, count: int = 1, decoupled: bool = False, **group: Any
+    folder: Path,
+    stage: Stage,
+    max_batch_size: int,
+    count: int = 1,
+    decoupled: bool = False,
+    queue: int = 0,
+    **group: Any,
 ) -> None:
     _write(
         folder,
@@ -42,6 +48,10 @@ def write_stage(
         max_batch_size=max_batch_size,
         instance_group=[{"count": count, "kind": "KIND_CPU"} | group],
         model_transaction_policy={"decoupled": decoupled},
+        # Only the batcher can bound a queue. It is kept from batching, or a long recording would hold up others.
+        dynamic_batching={"preferred_batch_size": [1], "default_queue_policy": {"max_queue_size": queue}}
+        if queue
+        else None,
     )
     source = f"from tidehorn.serving.{stage.adapter} import TritonPythonModel  # noqa: F401\n"
     (folder / "1" / "model.py").write_text(source, encoding="utf-8")
@@ -51,7 +61,11 @@ def write_ensemble(repository: Path, manifest: Manifest) -> None:
     name, rows, cuda = manifest.name, manifest.limits.max_batch_size, manifest.device == "cuda"
     first, engine, last = ensemble = SPEECH if manifest.speech else TEXT
     write_stage(
-        repository / f"{name}_preprocess", first, rows, count=(2 if manifest.speech else 1) * (2 if cuda else 1)
+        repository / f"{name}_preprocess",
+        first,
+        rows,
+        count=(2 if manifest.speech else 1) * (2 if cuda else 1),
+        queue=manifest.limits.max_queue_size,
     )
     # Triton starts an engine on each GPU. One with several ranks starts the rest itself.
     group = {"kind": "KIND_GPU", "gpus": [0] * (manifest.tp * manifest.pp > 1)} if cuda else {}

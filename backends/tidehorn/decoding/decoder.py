@@ -60,6 +60,10 @@ class Decoder:
                     await held.enter_async_context(self._branches)
             yield
 
+    def lasting_fault(self) -> str:
+        """Why no step can ever succeed again, if that is so."""
+        return self.runner.followers.fault or self.runner.device.fault()
+
     async def _run(self) -> None:
         """Keeps one step in flight while it waits for the one before, until there is nothing left to decode."""
         previous = None

@@ -1,7 +1,7 @@
 """Keeps output within a JSON schema, a regular expression or a grammar, with llguidance."""
 
 from collections.abc import Sequence as Listing
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import llguidance
@@ -47,6 +47,7 @@ class Guides:
         self._ids = {spelling: index for index, spelling in enumerate(spellings) if spelling}
         self._longest = max(map(len, spellings))
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=end_tokens)
+        self.compile = lru_cache(32)(self._compile)  # whoever reads with a guide copies it first
 
     def __call__(self, text: bytes) -> list[int]:
         """For text that a grammar forces: longest first, since the model's tokenizer may add to it or normalise it."""
@@ -59,7 +60,7 @@ class Guides:
             text = text[length:]
         return tokens
 
-    def compile(self, kind: GuideType, source: str) -> Guide:
+    def _compile(self, kind: GuideType, source: str) -> Guide:
         try:
             if kind.startswith("json"):  # spacing is fixed, since a small model may write nothing but spaces
                 spacing: Any = {

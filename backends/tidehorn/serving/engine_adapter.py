@@ -2,18 +2,23 @@
 
 import asyncio
 import gc
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from threading import Thread
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
+from tidehorn.decoding.decoder import Decoder
 from tidehorn.device import Device
-from tidehorn.errors import Cancelled, RequestError, Unavailable
+from tidehorn.errors import SUPERVISED, Cancelled, RequestError, Unavailable
 from tidehorn.manifest import Manifest
 from tidehorn.network import Network
 from tidehorn.serving.adapter import FINAL, Adapter, Arrays, failure
+from tidehorn.serving.metrics import Metrics, gauges
 from tidehorn.serving.tickets import Desk
+from tidehorn.tally import Tally
 
 PULSE = 0.4  # seconds. A request that has been silent for this long is checked for a client that has gone.
 REMEMBERED_STOPS = 1024
@@ -25,6 +30,7 @@ class Call:
     sender: Any
     inputs: Arrays
     ticket: bytes
+    ahead: int = 0  # calls in the engine when it came
     task: asyncio.Task[None] = field(init=False)
     checked: float = field(default_factory=monotonic)
 
@@ -34,10 +40,18 @@ class Call:
         return "JOB" not in self.inputs
 
 
+class Engine(Protocol):
+    decoder: Decoder
+    tally: Tally
+
+
 class EngineAdapter(Adapter):
+    engine: Engine
+
     def load(self, args: dict[str, str]) -> None:
         manifest = Manifest.read(self.folder)
-        self.streaming = manifest.streaming
+        self.streaming, self._most_calls = manifest.streaming, manifest.limits.max_queue_size
+        self._metrics = Metrics(model=manifest.name, device=args["model_instance_device_id"])
         device = Device(f"cuda:{args['model_instance_device_id']}" if manifest.device == "cuda" else "cpu")
         self.start(Network(self.folder, device))
         gc.freeze()  # a full collection of all that loading made would pause decoding for a tenth of a second
@@ -56,6 +70,9 @@ class EngineAdapter(Adapter):
     def start(self, network: Network) -> None:
         raise NotImplementedError
 
+    def waiting_windows(self) -> int:
+        return 0
+
     async def answer(self, call: Call) -> dict[str, Any]:
         """The outputs of the last response. On a streaming model it may `send` others first."""
         raise NotImplementedError
@@ -69,13 +86,16 @@ class EngineAdapter(Adapter):
         if call := self.calls.get(ticket):
             self._loop.call_soon(call.task.cancel)  # by then the task has started, and so will answer
 
-    def obey_stops(self, call: Call, stop: bool, arrival: float) -> bool:
-        """Cancels the calls with this one's id if it is a `stop`, and this one if a stop overtook it."""
+    def admit(self, call: Call, stop: bool, arrival: float) -> bool:
+        """Whether there is work to do. A `stop` has none: it cancels the calls with its id, however full the engine."""
         name = call.request.request_id()
         if not stop:
             if self._stops.get(name, 0) >= arrival:
                 raise Cancelled
-            return False
+            if call.ahead >= self._most_calls:
+                self.engine.tally.counts["refused_requests"] += 1
+                raise Unavailable(f"the engine has its limit of {self._most_calls} requests; try again later")
+            return True
         if not name:
             raise RequestError("a request with stop must have the id of the request that it cancels")
         self._stops.pop(name, None)
@@ -85,7 +105,7 @@ class EngineAdapter(Adapter):
         for other in self.calls.values():
             if other is not call and other.request.request_id() == name:
                 self.cancel(other.ticket)
-        return True
+        return False
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -93,7 +113,7 @@ class EngineAdapter(Adapter):
             self._loop.call_soon_threadsafe(self._accept, call)
 
     def _accept(self, call: Call) -> None:
-        call.task = self._loop.create_task(self._serve(call))
+        call.ahead, call.task = len(self.calls), self._loop.create_task(self._serve(call))
         self.calls[call.ticket] = call
 
     async def _serve(self, call: Call) -> None:
@@ -110,6 +130,11 @@ class EngineAdapter(Adapter):
         """Through an ensemble only postprocessing sees a cancellation, so it is sent an empty result to look at."""
         while True:
             await asyncio.sleep(PULSE)
+            levels = gauges(self.engine.decoder, len(self.calls), self.waiting_windows())
+            self._sending.submit(self._metrics.publish, levels, self.engine.tally.take())
+            if (fault := self.engine.decoder.lasting_fault()) and SUPERVISED in os.environ:
+                print(f"The engine is stopping, to be started again: {fault}", file=sys.stderr, flush=True)
+                self._sending.submit(os._exit, 1)  # once the errors so far have gone out
             now = monotonic()
             for call in self.calls.values():
                 if now - call.checked > PULSE and call.direct:
@@ -127,6 +152,7 @@ class EngineAdapter(Adapter):
         self._thread.join()
         self._sending.shutdown()
         self._desk.socket.close()
+        del self._metrics
 
     async def _cancel_all(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}

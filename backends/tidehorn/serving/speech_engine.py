@@ -14,13 +14,17 @@ from tidehorn.speech.job import TRANSCRIPTS, Job, Transcript
 
 class TritonPythonModel(EngineAdapter):
     stage = SPEECH.engine
+    engine: SpeechEngine
 
     def start(self, network: Network) -> None:
         self.engine = SpeechEngine(network)
 
+    def waiting_windows(self) -> int:
+        return self.engine.encoder.waiting
+
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = [Job.model_validate_json(job) for [job] in call.inputs["JOB"]]
-        if self.obey_stops(call, jobs[0].stop, jobs[0].arrival or call.checked):
+        if not self.admit(call, jobs[0].stop, jobs[0].arrival or call.checked):
             return {"RESULT": [TRANSCRIPTS.dump_json([Transcript(language="", duration=0)])]}
 
         def emit(row: int, piece: Transcript) -> None:

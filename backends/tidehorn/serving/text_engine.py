@@ -32,6 +32,7 @@ def _job(row: Arrays) -> Job:
 
 class TritonPythonModel(EngineAdapter):
     stage = TEXT.engine
+    engine: TextEngine
 
     def start(self, network: Network) -> None:
         self.engine = TextEngine(network)
@@ -39,7 +40,7 @@ class TritonPythonModel(EngineAdapter):
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = list(map(_job, rows(call.inputs)))
         arrival = float(call.inputs["ARRIVAL"].min()) if "ARRIVAL" in call.inputs else call.checked
-        if self.obey_stops(call, any(job.stop for job in jobs), arrival):
+        if not self.admit(call, any(job.stop for job in jobs), arrival):
             return self._outputs(call, [Job()], [Piece(finish_reason="cancelled")])
         if len({job.sequences for job in jobs}) != 1:
             raise RequestError("the rows of a request must return the same number of sequences")

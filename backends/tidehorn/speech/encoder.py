@@ -19,7 +19,7 @@ class Encoder:
     def __init__(self, network: Network) -> None:
         self.network, self.device = network, network.device
         self.pool = Pool(network.capacity.sources)
-        self._vacancies = asyncio.Semaphore(self.pool.size)
+        self._vacancies, self.waiting = asyncio.Semaphore(self.pool.size), 0
         # Batches save nothing on the CPU, where they would only hold up decoding.
         self._sizes = buckets("encode", network.manifest.limits) if self.device.tuned else [1]
         self.batch = self._sizes[-1]
@@ -39,7 +39,11 @@ class Encoder:
         """Gives the window's source, which any step launched from then on may attend to. It queues within `turn`."""
         async with AsyncExitStack() as held:
             async with turn:
-                await held.enter_async_context(self._vacancies)
+                self.waiting += 1
+                try:
+                    await held.enter_async_context(self._vacancies)
+                finally:
+                    self.waiting -= 1
                 [source] = self.pool.allocate(1)
                 held.callback(self.pool.free, [source])
                 launched = asyncio.get_running_loop().create_future()

@@ -14,6 +14,7 @@ from tidehorn.speech.encoder import Encoder
 from tidehorn.speech.job import Job, Segment, Transcript, Word
 from tidehorn.speech.vocabulary import Vocabulary
 from tidehorn.speech.window_decoder import WindowDecoder
+from tidehorn.tally import Tally
 
 SHORTEST_REST = SAMPLE_RATE // 2  # less than this, left after a window's last segment, is not worth decoding
 TRUSTED_TEMPERATURE = 0.5  # text that needed more is not used as context, where it would spread its errors
@@ -22,7 +23,7 @@ TRUSTED_TEMPERATURE = 0.5  # text that needed more is not used as context, where
 class SpeechEngine:
     def __init__(self, network: Network) -> None:
         self.manifest, self.vocabulary = network.manifest, Vocabulary(network.folder)
-        self.encoder = Encoder(network)
+        self.encoder, self.tally = Encoder(network), Tally()
         self.windows = WindowDecoder(network, self.vocabulary)
         self.decoder = self.windows.decoder
         self.aligner = Aligner(network, self.decoder, self.vocabulary)
@@ -35,7 +36,9 @@ class SpeechEngine:
             raise RequestError("the job's windows must lie within its samples, and last at most 30 seconds")
         if any(token >= self.vocabulary.end for token in job.context + job.opening):
             raise RequestError("the job's context and opening must be text tokens")
-        return await _Recording(self, samples, job).transcribe(emit)
+        transcript = await _Recording(self, samples, job).transcribe(emit)
+        self.tally.counts["audio_seconds"] += transcript.duration
+        return transcript
 
 
 def _quietest(samples: Samples) -> int:
@@ -90,6 +93,7 @@ class _Recording:
             }
             segments, rest = await self._decode(self.job.model_copy(update=own), source, start, end)
         for segment in segments:
+            engine.tally.counts["output_tokens"] += len(segment.tokens)
             timed: list[Segment | Word] = [segment, *segment.words]
             for part in timed:
                 part.start, part.end = (round(time + start / SAMPLE_RATE, 3) for time in (part.start, part.end))

@@ -22,6 +22,7 @@ from tidehorn.device import Download
 from tidehorn.errors import RequestError
 from tidehorn.network import Network
 from tidehorn.program import Call
+from tidehorn.tally import Tally
 from tidehorn.text import logits
 from tidehorn.text.detokenizer import Detokenizer
 from tidehorn.text.job import Job, Piece
@@ -79,7 +80,7 @@ class TextEngine:
         rules: list[Rule] = [Penalties(), Bias(), BadWords(), MinTokens()]
         self.decoder, self.drafter = Decoder(network, rules), network.draft and Decoder(network.draft, rules)
         self.speculated = Counter[str]()
-        self._streams = 0
+        self.tally, self._streams = Tally(), 0
 
     async def generate(self, job: Job, emit: Callable[[int, Piece], None] | None = None) -> list[Piece]:
         """Each sequence's last piece. If there is an `emit`, it gets the earlier ones, with their sequence's index."""
@@ -121,7 +122,7 @@ class TextEngine:
             guide = await asyncio.to_thread(
                 self.guides.compile, job.guided_decoding_guide_type, job.guided_decoding_guide
             )
-        return Sequence(tokens, sampling, tap=tap, guide=guide)
+        return Sequence(tokens, sampling, tap=tap, guide=guide and guide.copy())
 
     def _sampling(self, job: Job) -> Sampling:
         limits, prompt = self.manifest.limits, len(job.tokens)
@@ -161,9 +162,11 @@ class TextEngine:
         context = root.sampling.context_logits and number == 0  # a row's sequences share them
         sampling = replace(root.sampling, seed=root.sampling.seed + number, context_logits=context)
         output, due = Output(job, self.vocabulary, sampling.end_tokens), 0.0
+        start, first = monotonic(), 0.0
 
         def listen(sequence: Sequence) -> bool:
-            nonlocal due
+            nonlocal due, first
+            first = first or monotonic()
             output.add(sequence.tokens[-1], sequence.log_probs[-1])
             if emit and not (sequence.finish_reason or output.text.stopped) and (now := monotonic()) >= due:
                 emit(output.take())
@@ -178,6 +181,9 @@ class TextEngine:
             await self._decode(job, sequence)
         finally:
             self._streams -= bool(emit)
+        self.tally.timings.append(("time_to_first_token", first - start))
+        if later := len(sequence.log_probs) - 1:
+            self.tally.timings.append(("time_per_token", (monotonic() - first) / later))
         return self._last_piece(job, output, sequence.finish_reason, sequence.logits, number)
 
     async def _decode(self, job: Job, sequence: Sequence) -> None:
@@ -190,6 +196,8 @@ class TextEngine:
 
     def _last_piece(self, job: Job, output: Output, reason: str, runs: dict[int, Download], number: int) -> Piece:
         piece, prompt = output.take(reason), len(job.tokens)
+        self.tally.counts["input_tokens"] += prompt * (number == 0)
+        self.tally.counts["output_tokens"] += output.count
         if runs:
             piece.vocab_size = self.manifest.vocab_size
             piece.context_logits = logits.join(runs, 0, prompt * (job.return_context_logits and number == 0))

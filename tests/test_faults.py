@@ -1,0 +1,180 @@
+"""Overload, deaths and a long run of mixed requests, against `tidehorn serve` as a process."""
+
+import asyncio
+import random
+import re
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.families import write_family
+from tests.support import CLIP, built, call, streaming
+from tests.test_serve import ANY_PORTS
+from tidehorn_client import AsyncClient, Client, ServerError
+
+ENDLESS = {"text_input": "a secret", "end_id": -1}
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory, small_whisper):
+    root, quick = tmp_path_factory.mktemp("faults"), {"device": "cpu", "executor": "torch"}
+    for name in "mamba", "llama":
+        write_family(name, root / name)
+    built(
+        root / "mamba", root / "built", "narrow", max_batch_size=1, max_queue_size=3, max_sequence_length=10**6, **quick
+    )
+    built(root / "llama", root / "built", "wide", max_batch_size=64, page_size=4, **quick)
+    built(small_whisper, root / "built", "speech", max_queue_size=2, **quick)
+    return root / "built"
+
+
+@contextmanager
+def started(repository, log):
+    command = [sys.executable, "-m", "tidehorn_build", "serve", "--repository", repository, *ANY_PORTS]
+    with (
+        open(log, "wb") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8") as process,
+    ):
+        try:
+            grpc, http, metrics = re.findall(r"127[\d.:]+", process.stdout.readline())
+            yield SimpleNamespace(process=process, grpc=grpc, http=http, metrics=metrics, log=log)
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(repository):
+    with started(repository, repository.parent / "log") as running:
+        yield running
+
+
+def metrics(server, model):
+    time.sleep(1)
+    page = urllib.request.urlopen(f"http://{server.metrics}/metrics", timeout=10).read().decode()
+    return {name: float(value) for name, value in re.findall(rf'tidehorn_(\w+){{[^}}]*model="{model}"}} (\S+)', page)}
+
+
+def stubs(server, name):
+    return [
+        child for child in psutil.Process(server.process.pid).children(recursive=True) if name in str(child.cmdline())
+    ]
+
+
+def test_metrics_count_the_work_and_logs_hold_none_of_it(server):
+    with Client(server.grpc) as client:
+        text = client.generate("a secret", "wide", max_tokens=7, end_id=-1)
+        speech = client.transcribe(CLIP, "speech", min_tokens=3, max_tokens=3)
+        with pytest.raises(ServerError):
+            client.generate("a secret" * 500, "wide")
+    wide, heard = metrics(server, "wide"), metrics(server, "speech")
+    assert (wide["input_tokens_total"], wide["output_tokens_total"]) == (text.input_tokens, 7)
+    assert wide["time_to_first_token_seconds_count"] == wide["time_per_token_seconds_count"] == 1
+    assert 0 < wide["time_per_token_seconds_sum"] < 1
+    assert (heard["audio_seconds_total"], heard["output_tokens_total"]) == (pytest.approx(speech.duration), 3)
+    assert b"secret" not in server.log.read_bytes()
+
+
+def test_a_full_engine_refuses_at_once_and_still_takes_a_stop(server):
+    with ExitStack() as streams, Client(server.grpc) as client:
+        for name in "abc":
+            streams.enter_context(streaming(server, "narrow", name, **ENDLESS))
+        levels = metrics(server, "narrow")
+        assert (levels["running_requests"], levels["queue_depth"], levels["seats_used_ratio"]) == (3, 2, 1)
+        with pytest.raises(ServerError, match="limit of 3") as raised:
+            client.generate("Hi", "narrow")
+        assert raised.value.status == "UNAVAILABLE"
+        for name in "abc":
+            call(server, "narrow", request_id=name, stop=True)
+        assert client.generate("Hi", "narrow", max_tokens=1).input_tokens
+    assert metrics(server, "narrow")["refused_requests_total"] == 1
+
+
+def test_the_queue_before_preprocessing_is_bounded(server):
+    async def flood():
+        async with AsyncClient(server.grpc) as client:
+            calls = [client.transcribe(CLIP.read_bytes(), "speech", max_tokens=1, temperature=0) for _ in range(40)]
+            return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 60)
+
+    held = stubs(server, "speech_preprocess")
+    for stub in held:
+        stub.suspend()
+    with ThreadPoolExecutor() as threads:
+        flooding = threads.submit(asyncio.run, flood())
+        time.sleep(0.7)  # Triton takes a model that is silent for a second to be unhealthy
+        for stub in held:
+            stub.resume()
+    errors = [each for each in flooding.result() if isinstance(each, Exception)]
+    assert {error.status for error in errors} == {"UNAVAILABLE"} and len(errors) < 40, set(map(str, errors))
+    assert any("Exceeds maximum queue size" in str(error) for error in errors)
+
+
+def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(server):
+    prompts = [
+        {"prompt": f"{n} aaab aaac" * (1 + n % 3), "max_tokens": 1 + n % 4, "temperature": n % 2, "seed": n}
+        for n in range(50)
+    ]
+    [engine], dice, sizes = stubs(server, "wide_engine"), random.Random(0), []
+
+    async def soak():
+        async with AsyncClient(server.grpc) as client:
+            expected = [await client.generate(model="wide", end_id=-1, **own) for own in prompts]
+            numbers = iter(range(10_000))
+
+            async def caller():
+                for number in numbers:
+                    own, fate = prompts[index := dice.randrange(50)] | {"model": "wide", "end_id": -1}, dice.random()
+                    if fate < 0.05:
+                        with pytest.raises(ServerError, match="invalid request"):
+                            await client.generate(
+                                **own | dice.choice([{"top_p": 2}, {"end_id": 9999}, {"lora_name": "x"}])
+                            )
+                    elif fate < 0.15:
+                        with suppress(TimeoutError):
+                            await asyncio.wait_for(client.generate(**own | {"max_tokens": 300}), dice.random() / 10)
+                    elif fate < 0.5:
+                        assert "".join([piece.text async for piece in client.stream(**own)]) == expected[index].text
+                    else:
+                        assert await client.generate(**own) == expected[index]
+                    if number in (3000, 9999):
+                        sizes.append(engine.memory_info().rss)
+
+            await asyncio.wait_for(asyncio.gather(*(caller() for _ in range(48))), 400)
+
+    asyncio.run(soak())
+    time.sleep(1)
+    levels = metrics(server, "wide")
+    assert [levels[name] for name in ("running_requests", "seats_used_ratio", "pages_used_ratio")] == [0, 0, 0]
+    assert sizes[1] - sizes[0] < 30 << 20
+
+
+def test_a_killed_engine_fails_its_clients_and_health_and_comes_back(server):
+    def healthy():
+        with suppress(OSError):
+            return urllib.request.urlopen(f"http://{server.http}/v2/health/ready", timeout=5).status == 200
+
+    with streaming(server, "narrow", stream=True, **ENDLESS) as responses:
+        assert responses.get(timeout=30)[0]
+        stubs(server, "narrow_engine")[0].kill()
+        while not responses.get(timeout=10)[1]:
+            pass
+    assert not healthy()
+    assert next(line for line in server.process.stdout if line.startswith("Ready")) and healthy()
+    assert call(server, "narrow", text_input="Hi", max_tokens=1)
+
+
+def test_sigterm_ends_a_request_in_flight_and_every_process(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    with streaming(server, "narrow", stream=True, **ENDLESS) as responses:
+        assert responses.get(timeout=30)[0]
+        server.process.terminate()
+        while not responses.get(timeout=30)[1]:
+            pass
+    assert server.process.wait(30) == 0 and not psutil.wait_procs(children, timeout=5)[1]
