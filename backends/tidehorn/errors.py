@@ -1,5 +1,9 @@
 """Errors whose messages are written for users."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from pydantic import ValidationError
 
 SUPERVISED = "TIDEHORN_SUPERVISED"  # in the environment of a server that is started again when one of its models exits
@@ -31,3 +35,14 @@ def explain(error: ValidationError) -> str:
         message = "unknown name" if problem["type"] == "extra_forbidden" else problem["msg"]
         problems.append(f"{field}: {message}{value}".replace("Value error, ", "").removeprefix(": "))
     return "; ".join(problems[:5])
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
+    """Names the file of a built model that turns out to be missing or damaged."""
+    try:
+        yield
+    except Exception as error:
+        if "out of memory" in str(error):
+            raise
+        raise TidehornError(f"Cannot read {path}: {error!s:.200}. Build the model again.") from error

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from tidehorn.errors import RequestError, TidehornError
+from tidehorn.errors import RequestError, TidehornError, readable
 
 FORMAT = 1
 DRAFT = "draft"
@@ -77,7 +77,8 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        fields = json.loads((folder / "manifest.json").read_bytes())
+        with readable(path := folder / "manifest.json"):
+            fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT:
             raise TidehornError(
                 f"{fields['name']} was built in format {fields['format']}, and this release reads up to {FORMAT}. "

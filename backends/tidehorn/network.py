@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tidehorn.device import Device
-from tidehorn.errors import TidehornError
+from tidehorn.errors import readable
 from tidehorn.executors import Executor, onnx_path, open_executor
 from tidehorn.locks import locked
 from tidehorn.manifest import DRAFT, ExecutorName, Manifest
@@ -70,10 +70,8 @@ class Network:
     def _load_weights(self) -> dict[str, Tensor]:
         weights = {}
         for name in self.manifest.weight_files:
-            try:
+            with readable(self.folder / name):
                 weights.update(safetensors.torch.load_file(self.folder / name, device=str(self.device.torch)))
-            except (safetensors.SafetensorError, OSError) as error:
-                raise TidehornError(f"Cannot read {self.folder / name}: {error}. Build the model again.") from error
         return weights
 
     def _allocate_states(self) -> None:

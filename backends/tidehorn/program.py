@@ -9,6 +9,7 @@ import torch
 from pydantic import BaseModel
 
 from tidehorn.decoding.window import Reach
+from tidehorn.errors import readable
 from tidehorn.manifest import Limits
 
 ENCODER_BATCH = 8  # windows; the encoder's matrix products gain nothing from more
@@ -78,7 +79,8 @@ class Program(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "Program":
-        return cls.model_validate_json((folder / "program.json").read_bytes())
+        with readable(path := folder / "program.json"):
+            return cls.model_validate_json(path.read_bytes())
 
     def write(self, folder: Path) -> None:
         (folder / "program.json").write_text(self.model_dump_json(), encoding="utf-8")

@@ -1,5 +1,6 @@
 """The `tidehorn` command. Each subcommand imports what it needs, so help is quick and a client needs no PyTorch."""
 
+import shutil
 import signal
 import sys
 from contextlib import closing, suppress
@@ -218,6 +219,41 @@ def generate(
         for piece in client.stream(given, model, max_tokens=max_tokens, temperature=temperature, seed=seed):
             print(printable(piece.text), end="", flush=True)
     print()
+
+
+@app.command()
+def load_test(
+    model: Annotated[str, Option(help="A speech or text model.")],
+    url: Annotated[str, Option(help="HOST:PORT for gRPC.")] = "127.0.0.1:8001",
+    concurrency: Annotated[list[int] | None, Option(min=1, help="Repeat it. By default 1, 4, 16 and 64.")] = None,
+    rounds: Annotated[int, Option(min=1, help="Requests for each client, in each of three windows.")] = 3,
+    audio: Annotated[Path | None, Option(help="For speech. By default a clip of three seconds.")] = None,
+    words: Annotated[int, Option(min=1, max=10_000, help="In each prompt.")] = 100,
+    max_tokens: Annotated[int, Option(min=1, max=2**31 - 1, help="In each reply.")] = 128,
+    output: Annotated[Path, Option(help="The folder for the plot, the inputs and the reports.")] = Path("load-test"),
+) -> None:
+    """Run perf_analyzer over a range of concurrency, print a table, and plot latency against throughput."""
+    if not (shutil.which("perf_analyzer") and find_spec("matplotlib")):
+        raise TidehornError("This needs matplotlib, and perf_analyzer on PATH: pip install matplotlib perf-analyzer")
+    from tidehorn_client import Client, load_test
+
+    with Client(url) as client:
+        configs = client.configs()
+    if model not in configs:
+        raise TidehornError(f"The server has no model {model}. It has {', '.join(configs) or 'none'}.")
+    text = any(port["name"] == "text_input" for port in configs[model]["input"])
+    streams = configs[model].get("model_transaction_policy", {}).get("decoupled", False)
+    clip = (audio or files("tidehorn_build").joinpath("demo.flac")).read_bytes()
+    inputs = load_test.text_inputs(words, max_tokens) if text else load_test.speech_inputs(clip)
+    names = ["concurrency", "requests/s", "median ms", "p99 ms", *["first piece ms"] * streams, *["tokens/s"] * text]
+    print(*(f"{name:>15}" for name in names))
+    points = []
+    for point in load_test.measure(model, url, inputs, streams, concurrency or [1, 4, 16, 64], rounds, output):
+        points.append(point)
+        figures = [*point[1 : 4 + streams], *[point.requests_per_second * max_tokens] * text]
+        print(f"{point.concurrency:>15}", *(f"{figure:15.1f}" for figure in figures), flush=True)
+    load_test.plot(points, model, output / "latency.png")
+    print(f"The plot is {output / 'latency.png'}", file=sys.stderr)
 
 
 @app.command()

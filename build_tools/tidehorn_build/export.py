@@ -25,7 +25,10 @@ def write_weights(weights: Iterable[tuple[str, Weight]], folder: Path) -> list[s
 
     def flush() -> None:
         files.append(f"weights-{len(files):03}.safetensors")
-        safetensors.torch.save_file(shard, folder / files[-1])
+        try:
+            safetensors.torch.save_file(shard, folder / files[-1])
+        except safetensors.SafetensorError as error:
+            raise TidehornError(f"Cannot write {folder / files[-1]}: {error}") from None
         (folder / files[-1]).chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner reads
         shard.clear()
 

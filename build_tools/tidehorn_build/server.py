@@ -115,9 +115,13 @@ def _stop(process: subprocess.Popen[bytes], memory_prefix: str) -> None:
 
 @contextmanager
 def serving(
-    repository: Path, host: str = "127.0.0.1", ports: tuple[int, ...] = (0, 0, 0), supervised: bool = False
+    repository: Path,
+    host: str = "127.0.0.1",
+    ports: tuple[int, ...] = (0, 0, 0),
+    supervised: bool = False,
+    **flags: str,
 ) -> Iterator[Server]:
-    """Gives the server once it is ready. `ports` are for HTTP, gRPC and metrics."""
+    """Gives the server once it is ready. `ports` are for HTTP, gRPC and metrics, and `flags` are more of Triton's."""
     if any(manifest.device == "cuda" for manifest in built_models(repository)):
         require_gpu()  # Triton would refuse too, but without saying what to do
     http, grpc, metrics = _claim_ports(host, ports)
@@ -138,7 +142,7 @@ def serving(
             "log-info": "false",
             "exit-timeout-secs": GRACE_SECONDS,
             "backend-config": f"python,shm-region-prefix-name={memory_prefix}",
-        }
+        } | {name.replace("_", "-"): value for name, value in flags.items()}
         prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             [*command, "--disable-auto-complete-config", *(f"--{name}={value}" for name, value in options.items())],

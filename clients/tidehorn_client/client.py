@@ -91,10 +91,14 @@ class AsyncClient:
     def _transport(self) -> Transport:
         return Transport(self.url)
 
+    async def configs(self) -> dict[str, dict[str, Any]]:
+        """Triton's config of each ensemble that is ready."""
+        return await self._transport.ensembles()
+
     async def models(self, fresh: bool = False) -> dict[str, str]:
         """Whether each is for "speech" or "text". The server is asked once, unless `fresh`."""
         if fresh or not self._models:
-            configs = (await self._transport.ensembles()).items()
+            configs = (await self.configs()).items()
             self._models = {
                 name: KINDS[port["name"]]
                 for name, config in configs
@@ -205,6 +209,9 @@ class Client:
             return future.result()
         finally:
             future.cancel()  # Ctrl-C stops the request too
+
+    def configs(self) -> dict[str, dict[str, Any]]:
+        return self._wait(self._client.configs())
 
     def transcribe(self, audio: Audio, model: str | None = None, **options: Unpack[SpeechOptions]) -> Transcript:
         return self._wait(self._client.transcribe(audio, model, **options))

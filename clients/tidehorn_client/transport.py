@@ -22,8 +22,9 @@ Outputs = dict[str, list[Any]]  # flattened, with strings decoded
 # An error in a stream has no status, so that is read from how its message starts.
 STATUSES = {
     "invalid request": "INVALID_ARGUMENT",
+    "unavailable|Exceeds maximum queue size|Server not ready|Server is stopping": "UNAVAILABLE",
+    "Request for unknown model: .* (has no available versions|is not at ready state)": "UNAVAILABLE",
     "Request for unknown model": "NOT_FOUND",
-    "unavailable|Exceeds maximum queue size|Server not ready": "UNAVAILABLE",
     "the request was cancelled": "CANCELLED",
 }
 
@@ -73,7 +74,11 @@ class Transport:
                 f"cannot reach a server at {self.url}. Is `tidehorn serve` running? ({message})", "UNAVAILABLE"
             )
         said = next(
-            (own for start, own in STATUSES.items() if re.match(f"(in ensemble '[^']*', )?{start}", message)),
+            (
+                own
+                for start, own in STATUSES.items()
+                if re.match(f"(in ensemble '[^']*', )?(\\[request id: [^]]*] )?{start}", message)
+            ),
             "INTERNAL",
         )
         return ServerError(message, status if status in StatusCode.__members__ else said)

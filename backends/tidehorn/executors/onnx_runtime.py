@@ -9,6 +9,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from tidehorn.errors import readable
 from tidehorn.executors import Run
 from tidehorn.program import Block
 
@@ -39,7 +40,10 @@ class OnnxRuntime:
         _share_one_arena()
         self.block = block
         # The weights turn from inputs into initializers, which ONNX Runtime can prepack.
-        model = onnx.load_model_from_string(path.read_bytes())
+        with readable(path):
+            model = onnx.load_model_from_string(path.read_bytes())
+            if not (model.graph.output and model.opset_import):
+                raise ValueError("it is cut short")
         for argument in model.graph.input[len(block.inputs) :]:
             weight = model.graph.initializer.add(
                 name=argument.name,
