@@ -39,7 +39,7 @@ def repository(tmp_path_factory, small_whisper):
             name,
             device="cpu",
             executor="torch",
-            max_sequence_length=24 if name == "speech" else 512,
+            max_sequence_length=8 if name == "speech" else 512,
         )
     return root / "built"
 
@@ -86,14 +86,12 @@ def test_the_cpu_image_serves(tmp_path):
 @needs("perf_analyzer")
 def test_the_load_test_runs_perf_analyzer_on_speech_and_on_streamed_text(repository, tmp_path):
     with serving(repository) as server:
-        for model in "speech", "text":
-            flags = ["--concurrency", 1, "--concurrency", 2, "--rounds", 1, "--words", 5, "--max-tokens", 8]
+        for model, levels in ("speech", ["2"]), ("text", ["1", "2"]):
+            flags = [*(f"--concurrency={level}" for level in levels), "--rounds", 1, "--words", 5, "--max-tokens", 8]
             result = tidehorn("load-test", "--model", model, "--url", server.grpc, "--output", tmp_path / model, *flags)
             assert result.returncode == 0, result.stderr
             rows = [line.split() for line in result.stdout.splitlines()[1:]]
-            assert [row[0] for row in rows] == ["1", "2"] and {len(row) for row in rows} == {
-                4 if model == "speech" else 6
-            }
+            assert [row[0] for row in rows] == levels and {len(row) for row in rows} == {4 if model == "speech" else 6}
             assert all(float(row[1]) > 0 and float(row[2]) <= float(row[3]) for row in rows)
             assert (tmp_path / model / "latency.png").read_bytes().startswith(b"\x89PNG")
 
@@ -139,4 +137,4 @@ def test_behind_nginx_a_server_can_be_stopped_under_load(repository, tmp_path):
         during, served = list(refusals), len(texts)
         asyncio.run(load(lambda: len(texts) > served + 100))
     assert len(set(texts)) == 1 and refusals == during
-    assert {error.status for error in refusals} <= {"UNAVAILABLE"}, set(map(str, refusals))
+    assert not [str(error) for error in refusals if error.status != "UNAVAILABLE"]

@@ -77,7 +77,7 @@ class Transport:
             (
                 own
                 for start, own in STATUSES.items()
-                if re.match(f"(in ensemble '[^']*', )?(\\[request id: [^]]*] )?{start}", message)
+                if re.match(f"(in ensemble '[^']*', )?(\\[request id: [^]]*] )?({start})", message)
             ),
             "INTERNAL",
         )

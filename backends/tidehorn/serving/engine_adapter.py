@@ -125,6 +125,7 @@ class EngineAdapter(Adapter):
             self._sending.submit(call.sender.send, failure(error), flags=FINAL)
         finally:
             del self.calls[call.ticket]
+            call.request = call.sender = None  # Triton cannot unload a model while a stray reference keeps these
 
     async def _watch(self) -> None:
         """Through an ensemble only postprocessing sees a cancellation, so it is sent an empty result to look at."""
@@ -138,13 +139,13 @@ class EngineAdapter(Adapter):
             now = monotonic()
             for call in self.calls.values():
                 if now - call.checked > PULSE and call.direct:
-                    self._sending.submit(self._ask_triton, call)
+                    self._sending.submit(self._ask_triton, call.sender, call.ticket)
                 elif now - call.checked > PULSE and self.streaming:
                     self.send(call, {"RESULT": [b""]})
 
-    def _ask_triton(self, call: Call) -> None:
-        if call.sender.is_cancelled():
-            self._loop.call_soon_threadsafe(self.cancel, call.ticket)
+    def _ask_triton(self, sender: Any, ticket: bytes) -> None:
+        if sender.is_cancelled():
+            self._loop.call_soon_threadsafe(self.cancel, ticket)
 
     def finalize(self) -> None:
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
