@@ -46,7 +46,9 @@ class Forward:
     def obey(self, order: Order, tap: Tap | None = None) -> Tensor | None:
         """A graph has no place for a call. So a `tap` takes none, and then every token's output is returned."""
         for pool, pairs in order.copies.items():
-            self.network.copy_entries(pool, *self.device.upload(np.array(pairs)).T)
+            # A branch that was preempted at once may have left its entry to another, whose copy is the later.
+            latest = {target: (source, target) for source, target in pairs}
+            self.network.copy_entries(pool, *self.device.upload(np.array(list(latest.values()))).T)
         self.layout.write(order.layout)
         if tap:
             return self._run(*order.graph, tap)
