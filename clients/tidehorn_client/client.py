@@ -228,9 +228,13 @@ class Client:
         return self._iterate(self._client.stream(prompt, model, **options))
 
     def _iterate(self, items: AsyncGenerator[T]) -> Generator[T]:
-        self._streams.add(items)  # once dropped, it is closed by its loop
-        while (item := self._wait(anext(items, None))) is not None:
-            yield item
+        self._streams.add(items)
+        try:
+            while (item := self._wait(anext(items, None))) is not None:
+                yield item
+        finally:  # only its loop can close it, and tell the server to stop
+            if not self._loop.is_closed():
+                asyncio.run_coroutine_threadsafe(asyncio.wait_for(items.aclose(), None), self._loop)
 
     async def _drain(self) -> None:
         """Lets the calls that were interrupted tell the server so."""
