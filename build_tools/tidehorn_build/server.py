@@ -70,13 +70,18 @@ def _link_models(repository: Path, view: Path) -> None:
         (view / folder.name).symlink_to(folder)
 
 
+def _listens(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=1):
+        return True
+    return False
+
+
 def _wait_until_ready(server: Server) -> None:
-    host, _, port = server.grpc.rpartition(":")
     while server.process.poll() is None:
-        # Triton opens its ports once every model has loaded, and exits if one does not.
-        with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=1):
-            if server.process.poll() is None:
-                return
+        # Triton opens its ports one by one once every model has loaded, and exits if one does not.
+        if all(map(_listens, (server.grpc, server.http, server.metrics))) and server.process.poll() is None:
+            return
         time.sleep(0.05)
     raise TidehornError("Triton stopped before it was ready. Its messages, above, say why.")
 
