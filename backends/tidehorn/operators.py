@@ -76,11 +76,14 @@ class Norm(Operator):
     rms: bool
     eps: float
     groups: int = 1
+    spared: int = 0  # the last groups of an RMS norm, which are only multiplied by the weight
 
     def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.rms:
             parts = x.float().unflatten(-1, (self.groups, -1)) if self.groups > 1 else x.float()
             normed = parts / (parts.pow(2).mean(-1, keepdim=True) + self.eps).sqrt()  # as ONNX Runtime fuses it
+            if self.spared:
+                normed = torch.cat([normed[..., : -self.spared, :], parts[..., -self.spared :, :]], -2)
             return (weight.float() * (normed.flatten(-2) if self.groups > 1 else normed)).to(weight.dtype)
         shift = None if bias is None else bias.float()
         return functional.layer_norm(x.float(), weight.shape, weight.float(), shift, self.eps).to(weight.dtype)
@@ -107,11 +110,10 @@ class LowRank(Operator):
         own = adapters.reshape(-1, *[1] * (x.ndim - 1)) == owners
         return Add().plain(y, Linear().plain(torch.where(own, Linear().plain(x, a, None), 0), b, None))
 
-    def tuned(self, x: Tensor, y: Tensor, adapters: Tensor, a: Tensor, b: Tensor, owners: Tensor) -> Tensor:
-        from tidehorn.executors.dense_kernels import keep_own
+    def tuned(self, *inputs: Tensor) -> Tensor:
+        from tidehorn.executors.low_rank_kernels import add_low_rank
 
-        y.flatten(0, -2).addmm_(keep_own(functional.linear(x.flatten(0, -2), a), adapters, owners), b.T)
-        return y  # nothing else reads it
+        return add_low_rank(*inputs)
 
 
 @dataclass(frozen=True)

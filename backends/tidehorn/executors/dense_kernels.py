@@ -63,7 +63,8 @@ def _result(x: Tensor, width: int, dtype: torch.dtype, fp8: bool) -> tuple[Any, 
 def _add_norm(
     x: tl.tensor, update: tl.tensor, gain: tl.tensor, shift: tl.tensor, total: tl.tensor, normed: tl.tensor,
     scales: tl.tensor,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, SPARED: tl.constexpr, RMS: tl.constexpr, EPS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, BLOCK)[None, :]
     live, place = column < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -74,7 +75,10 @@ def _add_norm(
     if update is not None:
         values = (values.to(tl.float32) + tl.load(update + place, live, 0.0)).to(values.dtype)
         tl.store(total + place, values, live)
-    result = normalise(values.to(tl.float32), live, WIDTH, RMS, EPS) * gains
+    result = normalise(values.to(tl.float32), live, WIDTH, RMS, EPS)
+    if SPARED:
+        result = tl.where(tl.program_id(0) % GROUPS < GROUPS - SPARED, result, values)
+    result *= gains
     if shift is not None:
         result += tl.load(shift + channel, live, 0.0)
     if scales is not None:
@@ -93,7 +97,7 @@ def add_norm(
     width = x.shape[-1] // norm.groups
     block = triton.next_power_of_2(width)
     _add_norm[x.numel() // width,](
-        x, update, gain, shift, total, *pointers, width, norm.groups, norm.rms, norm.eps, block,
+        x, update, gain, shift, total, *pointers, width, norm.groups, norm.spared, norm.rms, norm.eps, block,
         num_warps=min(16, max(1, block // ROW_SHARE)), launch_pdl=OVERLAP,
     )  # fmt: skip
     return normed, total
@@ -135,21 +139,3 @@ def activate(activation: Activation | None, x: Tensor, fp8: bool = False) -> Any
         x, y, scales, width, kind, 512 * warps, blocks if fp8 else 1, num_warps=warps, launch_pdl=OVERLAP
     )
     return result
-
-
-@triton.jit
-def _keep_own(
-    x: tl.tensor, adapters: tl.tensor, owners: tl.tensor, RANKS: tl.constexpr, RUN: tl.constexpr, BLOCK: tl.constexpr
-) -> None:  # fmt: skip
-    token, rank = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    others = tl.load(owners + rank, rank < RANKS) != tl.load(adapters + token // RUN)
-    follow()
-    tl.store(x + token * RANKS + rank, 0.0, others & (rank < RANKS))
-
-
-def keep_own(x: Tensor, adapters: Tensor, owners: Tensor) -> Tensor:
-    """Clears the ranks of x [tokens, ranks] that belong to other adapters."""
-    tokens, ranks = x.shape
-    block = triton.next_power_of_2(ranks)
-    _keep_own[tokens,](x, adapters, owners, ranks, tokens // len(adapters), block, num_warps=1, launch_pdl=OVERLAP)
-    return x

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from tidehorn.executors import Run, dense_kernels
@@ -11,6 +12,11 @@ from tidehorn.executors.vector_kernel import vector_product
 from tidehorn.operators import Activation, Add, Linear, Norm, Operator
 from tidehorn.program import Block, Call
 from tidehorn.quantised import Fp8Linear
+
+
+def _gelu_product(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """cuBLAS's GELU is the tanh form. It is within 5e-4 of the exact one, which is as close as 16 bits round."""
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.T, use_gelu=True).unflatten(0, x.shape[:-1])
 
 
 class _Fuser:
@@ -72,6 +78,9 @@ class _Fuser:
         if isinstance(operator, Activation):
             form = partial(dense_kernels.activate, operator, fp8=self._wants_fp8(call))
             return Instruction(form, call.inputs, [call.output])
+        biased = type(operator) is Linear and call.inputs[2] and self.block.weights[call.inputs[2]].dtype != "float32"
+        if biased and self._feeds_only(call.output, 0, Activation) and self.calls[0].settings["kind"] == "gelu":
+            return Instruction(_gelu_product, call.inputs, [self.calls.pop(0).output])
         return Instruction(operator.tuned, call.inputs, [call.output])
 
     def instructions(self) -> Iterator[Instruction]:
