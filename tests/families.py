@@ -22,6 +22,7 @@ FAMILIES = {
     "qwen2": DECODER | {"model_type": "qwen2", "tie_word_embeddings": True}
     | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}
     | {"rope_parameters": STRETCH | {"rope_type": "yarn"}},
+    "qwen3": DECODER | {"model_type": "qwen3", "head_dim": 32},
     "chatglm2": GLM | {"rope_parameters": {"rope_type": "linear", "factor": 16.0, "rope_theta": 1e4}},
     "chatglm3": GLM | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
     "mamba": SMALL | {"model_type": "mamba", "use_bias": True, "tie_word_embeddings": False},

@@ -14,16 +14,24 @@ from tidehorn.program import Spec
 
 TOKENS = Spec.of(torch.int32, ())
 Passes = dict[str, tuple[Callable[..., Tensor], list[Spec]]]
+FAMILIES: dict[str, type["Family"]] = {}
 
 
 class Family(BaseModel):
-    """The fields are the checkpoint's config. Their types refuse the values that the passes do not implement."""
+    """A subclass builds the checkpoints whose `model_type` is its name in lower case.
+
+    The fields are the checkpoint's config. Their types refuse the values that the passes do not implement.
+    """
 
     # Patterns of checkpoint tensors that may go unused.
     spare_weights: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: int
     quantization_config: None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        FAMILIES[cls.__name__.lower()] = cls
 
     @property
     def context_length(self) -> int | None:

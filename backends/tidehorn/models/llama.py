@@ -13,6 +13,7 @@ from tidehorn.models.layers import Layers
 from tidehorn.models.rotary import Rotary
 from tidehorn.models.sharding import Cut, Shard, Sharding
 from tidehorn.operators import Activation, Add, Linear
+from tidehorn.quantised import GROUP
 
 
 class Names(NamedTuple):
@@ -63,16 +64,27 @@ class Llama(Family):
     def qkv_bias(self) -> bool:
         return self.attention_bias
 
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        """How many there are of queries and of keys, and their width."""
+        heads = self.num_attention_heads
+        return heads, self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+
     def window(self, layer: int) -> int:
         return 0
+
+    def project(self, layers: Layers, x: Tensor, layer: str) -> Tensor:
+        """The queries, keys and values, side by side."""
+        heads, kv_heads, dim = self.heads
+        widths = [heads * dim, kv_heads * dim, kv_heads * dim]
+        return layers.linear(x, _side_by_side(layer, self.names.qkv, widths), self.qkv_bias)
 
     def rotary(self, dim: int) -> tuple[Rotary, int]:
         """The rotation, and how many pairs of a head's channels it turns."""
         return self.rope or Rotary(), dim // 2
 
     def decode(self, layers: Layers, tokens: Tensor, positions: Tensor) -> Tensor:
-        names, width, heads = self.names, self.hidden_size, self.num_attention_heads
-        kv_heads, dim = self.num_key_value_heads or heads, self.head_dim or width // heads
+        names, width, (heads, kv_heads, dim) = self.names, self.hidden_size, self.heads
         (rope, pairs), length = self.rotary(dim), layers.max_length
         table = layers.define(
             "rotary", (length, 2, pairs), lambda: rope.table(self.rope_theta, pairs, length), torch.float32
@@ -81,9 +93,8 @@ class Llama(Family):
         for index in range(self.num_hidden_layers):
             layer = f"{names.layers}.{index}"
             normed = layers.norm(x, f"{layer}.input_layernorm", self.rms_norm_eps)
-            parts = _side_by_side(layer, names.qkv, [heads * dim, kv_heads * dim, kv_heads * dim])
             attention = SelfAttention(layer, heads, kv_heads, self.interleaved, self.window(index))
-            mixed = attention(layers.linear(normed, parts, self.qkv_bias), table)
+            mixed = attention(self.project(layers, normed, layer), table)
             x = Add()(x, layers.linear(mixed, {f"{layer}.{names.output}": width}, self.attention_bias))
             normed = layers.norm(x, f"{layer}.post_attention_layernorm", self.rms_norm_eps)
             parts = _side_by_side(layer, names.gate_up, [self.intermediate_size] * 2)
@@ -97,10 +108,9 @@ class Llama(Family):
         return Linear()(layers.norm(x, self.names.norm, self.rms_norm_eps), table, None)
 
     def shard(self, shard: Shard) -> Sharding:
-        names, heads, inner = self.names, self.num_attention_heads, self.intermediate_size
-        kv_heads, dim = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        names, inner, (heads, kv_heads, dim) = self.names, self.intermediate_size, self.heads
         queries, keys = (heads * dim, shard.units("attention", heads, kv_heads)), (kv_heads * dim, kv_heads)
-        mlp = inner, inner // 64 if inner % 64 == 0 and inner >= 64 * shard.count else inner  # whole groups for INT4
+        mlp = inner, inner // GROUP if inner % GROUP == 0 and inner >= GROUP * shard.count else inner  # for INT4
         cuts = {names.output: Cut(1, [queries]), names.down: Cut(1, [mlp])}
         for parts, runs in (names.qkv, [queries, keys, keys]), (names.gate_up, [mlp, mlp]):
             cuts |= {name: Cut(0, [run] if len(parts) > 1 else runs) for name, run in zip(parts, runs)}
