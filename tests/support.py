@@ -23,6 +23,18 @@ ROOT = Path(__file__).parents[1]
 CUDA = torch.cuda.is_available()
 CLIP = ROOT / "build_tools/tidehorn_build/demo.flac"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For tests that run on the GPU if there is one. The budget lets several models share it.
+QUICK = {"executor": "torch", "dtype": "float32", "memory_budget": "1GiB"}
+# Fails any request that would wait for a kernel to be compiled or loaded.
+NO_LATE_KERNELS = """
+from triton import knobs
+def refuse(**details):
+    raise RuntimeError(f"{details['repr']} was not made ready at start-up")
+def load(self, args, load=TritonPythonModel.load):
+    load(self, args)
+    knobs.runtime.jit_cache_hook = refuse
+TritonPythonModel.load = load
+"""
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2, torch.float8_e4m3fn: 1e-2}
 
 
@@ -35,6 +47,12 @@ def checkpoint(hub_id):
 def built(source, repository, name="model", **options):
     build(Recipe(model=str(source), **options), name, repository)
     return engine_folder(repository, name)
+
+
+def patch_engine(folder, source):
+    """Has the server run this code before it loads the engine."""
+    with open(folder / "model.py", "a", encoding="utf-8") as file:
+        file.write(source)
 
 
 def assert_close(result, reference, dtype):
@@ -95,14 +113,19 @@ def whisper_oracle(source, paths, device="cpu", dtype=torch.float32, **options):
 
 
 @contextmanager
-def streaming(server, model, request_id="", **inputs):
-    """A plain tritonclient stream. Gives a queue of (result, error)."""
+def streaming(server, model, request_id="", ends=False, **inputs):
+    """A plain tritonclient stream. Gives a queue of (result, error).
+
+    It is cancelled unless it `ends`. Triton 2.51 can lose track of a request that is cancelled just as it finishes.
+    """
     responses = queue.Queue()
     with grpc.InferenceServerClient(server.grpc) as client:
         client.start_stream(lambda result, error: responses.put((result, error)))
         client.async_stream_infer(model, tensors(inputs), request_id=request_id)
         try:
             yield responses
+            if ends:
+                client.stop_stream()
         finally:
             client.stop_stream(cancel_requests=True)
 
@@ -110,7 +133,7 @@ def streaming(server, model, request_id="", **inputs):
 def call(server, model="smol", **inputs):
     """Every response, up to the one that is flagged as final."""
     results = []
-    with streaming(server, model, **inputs) as responses:
+    with streaming(server, model, ends=True, **inputs) as responses:
         while not (results and results[-1].get_response().parameters["triton_final_response"].bool_param):
             result, error = responses.get(timeout=120)
             if error:

@@ -11,27 +11,44 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
 from tests.families import write_family
-from tests.support import CLIP, built, call, streaming
+from tests.support import CLIP, CUDA, QUICK, built, call, patch_engine, streaming
 from tests.test_serve import ANY_PORTS
 from tidehorn_client import AsyncClient, Client, ServerError
 
 ENDLESS = {"text_input": "a secret", "end_id": -1}
+pytestmark = [pytest.mark.gpu] * CUDA
+# A seed of 13 makes a kernel fail its bounds check, after which the process cannot use the GPU again.
+FATAL = """
+import torch
+from tidehorn.decoding.runner import Runner
+start = Runner.start
+def fatal_start(self, step):
+    if any(row.sequence.sampling.seed == 13 for row in step.rows):
+        self.history[torch.tensor([len(self.history)], device=self.history.device)]
+    start(self, step)
+Runner.start = fatal_start
+"""
+SMALL_ROOM = "import tidehorn.serving.engine_adapter as adapter; adapter.MOST_BYTES = 4 << 20"
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory, small_whisper):
-    root, quick = tmp_path_factory.mktemp("faults"), {"device": "cpu", "executor": "torch"}
+    root, quick = tmp_path_factory.mktemp("faults"), QUICK | {"max_step_tokens": 64}
     for name in "mamba", "llama":
         write_family(name, root / name)
     built(
         root / "mamba", root / "built", "narrow", max_batch_size=1, max_queue_size=3, max_sequence_length=10**6, **quick
     )
     built(root / "llama", root / "built", "wide", max_batch_size=64, page_size=4, **quick)
-    built(small_whisper, root / "built", "speech", max_queue_size=2, **quick)
+    patch_engine(
+        built(small_whisper, root / "built", "speech", max_queue_size=2, max_batch_size=2, **quick), SMALL_ROOM
+    )
+    patch_engine(root / "built/narrow_engine/1", FATAL)
     return root / "built"
 
 
@@ -116,6 +133,29 @@ def test_the_queue_before_preprocessing_is_bounded(server):
     assert any("Exceeds maximum queue size" in str(error) for error in errors)
 
 
+def test_an_engine_counts_the_bytes_that_it_holds(server):
+    with Client(server.grpc) as client:
+        with pytest.raises(ServerError, match="GiB of requests") as raised:
+            client.transcribe(np.zeros(3 << 20), "speech")
+        assert raised.value.status == "UNAVAILABLE" and client.transcribe(np.zeros(1 << 20), "speech").text == ""
+
+
+def test_memory_stays_flat_under_overload(server):
+    """Each flood sends 100 MB, and most of it is refused."""
+    wave, sizes = np.random.default_rng(0).normal(0, 0.1, 250_000), []
+    options = {"max_tokens": 1, "temperature": 0, "language": "en", "skip_silence": False}
+
+    async def flood():
+        async with AsyncClient(server.grpc) as client:
+            calls = [client.transcribe(wave, "speech", **options) for _ in range(100)]
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    for _ in range(8):
+        assert {each.status for each in asyncio.run(flood()) if isinstance(each, Exception)} == {"UNAVAILABLE"}
+        sizes.append(sum(process.memory_info().rss >> 20 for process in stubs(server, "")))
+    assert min(sizes[-3:]) - max(sizes[:3]) < 50, sizes
+
+
 def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(server):
     prompts = [
         {"prompt": f"{n} aaab aaac" * (1 + n % 3), "max_tokens": 1 + n % 4, "temperature": n % 2, "seed": n}
@@ -168,6 +208,19 @@ def test_a_killed_engine_fails_its_clients_and_health_and_comes_back(server):
     assert not healthy()
     assert next(line for line in server.process.stdout if line.startswith("Ready")) and healthy()
     assert call(server, "narrow", text_input="Hi", max_tokens=1)
+
+
+@pytest.mark.gpu
+def test_a_fatal_gpu_error_fails_its_clients_and_the_model_comes_back(server):
+    with Client(server.grpc) as client:
+        before = client.generate("Hi", "narrow", max_tokens=4)
+        with pytest.raises(ServerError, match="a decoding step failed"):
+            client.generate("Hi", "narrow", seed=13)
+    start = time.monotonic()
+    assert next(line for line in server.process.stdout if line.startswith("Ready"))
+    print(f"back after {time.monotonic() - start:.0f} s")
+    with Client(server.grpc) as client:
+        assert client.generate("Hi", "narrow", max_tokens=4) == before
 
 
 def test_sigterm_ends_a_request_in_flight_and_every_process(server):

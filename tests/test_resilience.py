@@ -15,7 +15,7 @@ from hypothesis.extra.numpy import arrays
 from tritonclient.utils import InferenceServerException
 
 from tests.families import write_family
-from tests.support import built, call, streaming, tidehorn
+from tests.support import CUDA, QUICK, built, call, patch_engine, streaming, tidehorn
 from tidehorn.errors import TidehornError
 from tidehorn.serving.tensors import TEXT
 from tidehorn_build.server import serving
@@ -32,7 +32,7 @@ def greedy_start(self, step):
     start(self, step)
 Runner.start = greedy_start
 """
-QUICK = {"device": "cpu", "executor": "torch"}
+pytestmark = [pytest.mark.gpu] * CUDA
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +40,13 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("resilience")
     for name in "llama", "mamba":
         write_family(name, root / name)
-    folder = built(root / "llama", root / "built", "short", max_sequence_length=24, **QUICK)
-    with open(folder / "model.py", "a", encoding="utf-8") as file:
-        file.write(SABOTAGE)
-    built(root / "mamba", root / "built", "long", max_sequence_length=10**6, max_batch_size=2, **QUICK)
+    folder = built(
+        root / "llama", root / "built", "short", max_sequence_length=24, max_batch_size=16, max_step_tokens=16, **QUICK
+    )
+    patch_engine(folder, SABOTAGE)
+    built(
+        root / "mamba", root / "built", "long", max_sequence_length=10**6, max_batch_size=2, max_step_tokens=16, **QUICK
+    )
     return root
 
 
@@ -119,13 +122,13 @@ def test_a_full_disk_during_a_build_leaves_the_old_model(server, root):
     assert call(server, "short", text_input="a")
 
 
-@pytest.mark.xfail(reason="an engine that is unloaded while it streams sometimes keeps its process", strict=False)
 def test_twenty_reloads_finish_the_requests_in_flight_and_leak_nothing(server):
     triton, marks = psutil.Process(server.process.pid), []
+    inputs = {"input_ids": [1], "end_id": -1, "streaming": True, "max_tokens": 60}
     with grpc.InferenceServerClient(server.grpc) as client:
         client.unload_model("long")
         for _ in range(20):
-            with streaming(server, "long_engine", input_ids=[1], end_id=-1, streaming=True, max_tokens=60) as responses:
+            with streaming(server, "long_engine", ends=True, **inputs) as responses:
                 written = responses.get(timeout=30)[0].as_numpy("output_ids").size
                 client.unload_model("long_engine")
                 while written < 60:

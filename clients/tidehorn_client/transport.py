@@ -112,15 +112,17 @@ class Transport:
         async def requests() -> AsyncIterator[dict[str, Any]]:
             yield request
 
-        responses = self._client.stream_infer(requests())
+        responses, failure = self._client.stream_infer(requests()), None
         try:
+            # An error is the last response. Cancelling the stream just then can make Triton keep the request for good.
             async for result, error in responses:
-                if error:
-                    raise error
-                if outputs := _outputs(result):
+                failure = failure or error
+                if not failure and (outputs := _outputs(result)):
                     yield outputs
         finally:
             responses.cancel()
+        if failure:
+            raise failure
 
     async def _events(self, model: str, inputs: Arrays, request_id: str) -> AsyncGenerator[Outputs]:
         body = {name: array.ravel().tolist() for name, array in inputs.items()} | {"id": request_id}

@@ -102,14 +102,17 @@ class Transform(Adapter):
 
 
 class Postprocess(Adapter):
-    """Presents each of the engine's results, and tells the engine of clients that have gone."""
+    """Presents each of the engine's results, and tells the engine of clients that have gone.
+
+    Each call to Triton is a round trip between processes, and these set how many pieces a second all streams get.
+    """
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             inputs = self.read(request)
-            if request.is_cancelled():
-                hand_in(inputs["TICKET"].flat[0])
-            result = inputs["RESULT"].flat[0]
+            ticket, result = (inputs[name].flat[0] for name in ("TICKET", "RESULT"))
+            if ticket and request.is_cancelled():
+                hand_in(ticket)
             request.get_response_sender().send(self.attempt(self.present, result) if result else None, FINAL)
 
     def present(self, result: bytes) -> dict[str, Any]:

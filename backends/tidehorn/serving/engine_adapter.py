@@ -6,6 +6,8 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
+from heapq import nsmallest
 from threading import Thread
 from time import monotonic
 from typing import Any, Protocol
@@ -20,7 +22,9 @@ from tidehorn.serving.metrics import Metrics, gauges
 from tidehorn.serving.tickets import Desk
 from tidehorn.tally import Tally
 
-PULSE = 0.4  # seconds. A request that has been silent for this long is checked for a client that has gone.
+# Seconds between checks for a client that has gone, and how many get one each time. A check costs what a piece does.
+PULSE, PULSED = 0.4, 128
+MOST_BYTES = 4 << 30  # of the inputs in the engine, which is three of the longest recordings
 REMEMBERED_STOPS = 1024
 
 
@@ -31,8 +35,14 @@ class Call:
     inputs: Arrays
     ticket: bytes
     ahead: int = 0  # calls in the engine when it came
+    held: int = 0  # bytes of their inputs and its own
     task: asyncio.Task[None] = field(init=False)
-    checked: float = field(default_factory=monotonic)
+    checked: float = field(default_factory=monotonic)  # when postprocessing last got its ticket
+    sent: float = field(default_factory=monotonic)  # when it last had a chance to be checked
+
+    @cached_property
+    def size(self) -> int:
+        return sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in self.inputs.values())
 
     @property
     def direct(self) -> bool:
@@ -56,6 +66,7 @@ class EngineAdapter(Adapter):
         self.start(Network(self.folder, device))
         gc.freeze()  # a full collection of all that loading made would pause decoding for a tenth of a second
         self.calls: dict[bytes, Call] = {}
+        self._held = 0
         # When each id was last stopped. A stop can overtake its request while that is being preprocessed.
         self._stops: dict[str, float] = {}
         # Sending takes about as long as a small step, so it is kept off the loop. One thread keeps responses in order.
@@ -78,8 +89,10 @@ class EngineAdapter(Adapter):
         raise NotImplementedError
 
     def send(self, call: Call, outputs: dict[str, Any], flags: int = 0) -> None:
-        if not call.direct:
-            outputs, call.checked = outputs | {"TICKET": [call.ticket]}, monotonic()
+        if not call.direct:  # postprocessing checks for a client that has gone only when it is given the ticket
+            call.sent = monotonic()
+            due = not flags and monotonic() - call.checked > PULSE
+            outputs, call.checked = outputs | {"TICKET": [call.ticket * due]}, monotonic() if due else call.checked
         self._sending.submit(call.sender.send, self.response(**outputs), flags=flags)
 
     def cancel(self, ticket: bytes) -> None:
@@ -92,9 +105,10 @@ class EngineAdapter(Adapter):
         if not stop:
             if self._stops.get(name, 0) >= arrival:
                 raise Cancelled
-            if call.ahead >= self._most_calls:
+            if call.ahead >= self._most_calls or call.held > MOST_BYTES:
                 self.engine.tally.counts["refused_requests"] += 1
-                raise Unavailable(f"the engine has its limit of {self._most_calls} requests; try again later")
+                limit = f"{MOST_BYTES >> 30} GiB of" if call.held > MOST_BYTES else self._most_calls
+                raise Unavailable(f"the engine has its limit of {limit} requests; try again later")
             return True
         if not name:
             raise RequestError("a request with stop must have the id of the request that it cancels")
@@ -115,6 +129,7 @@ class EngineAdapter(Adapter):
     def _accept(self, call: Call) -> None:
         call.ahead, call.task = len(self.calls), self._loop.create_task(self._serve(call))
         self.calls[call.ticket] = call
+        call.held = self._held = self._held + call.size
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -124,7 +139,7 @@ class EngineAdapter(Adapter):
                 error = Unavailable("the model is being unloaded") if self._watching.cancelling() else Cancelled()
             self._sending.submit(call.sender.send, failure(error), flags=FINAL)
         finally:
-            del self.calls[call.ticket]
+            self._held -= self.calls.pop(call.ticket).size
             call.request = call.sender = None  # Triton cannot unload a model while a stray reference keeps these
 
     async def _watch(self) -> None:
@@ -136,11 +151,13 @@ class EngineAdapter(Adapter):
             if (fault := self.engine.decoder.lasting_fault()) and SUPERVISED in os.environ:
                 print(f"The engine is stopping, to be started again: {fault}", file=sys.stderr, flush=True)
                 self._sending.submit(os._exit, 1)  # once the errors so far have gone out
-            now = monotonic()
-            for call in self.calls.values():
-                if now - call.checked > PULSE and call.direct:
+            since = monotonic() - PULSE * max(1, len(self.calls) / PULSED)
+            silent = (call for call in self.calls.values() if call.sent < since and (call.direct or self.streaming))
+            for call in nsmallest(PULSED, silent, key=lambda call: call.sent):
+                if call.direct:
+                    call.sent = monotonic()
                     self._sending.submit(self._ask_triton, call.sender, call.ticket)
-                elif now - call.checked > PULSE and self.streaming:
+                else:
                     self.send(call, {"RESULT": [b""]})
 
     def _ask_triton(self, sender: Any, ticket: bytes) -> None:

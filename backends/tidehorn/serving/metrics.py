@@ -16,6 +16,8 @@ FAMILIES = {
     "pages_used_ratio": ("GAUGE", "Share of the pages of keys and values that are taken"),
     "input_tokens_total": ("COUNTER", "Prompt tokens of finished text requests"),
     "output_tokens_total": ("COUNTER", "Tokens written for finished requests"),
+    "drafted_tokens_total": ("COUNTER", "Guesses on the best path of each draft"),
+    "accepted_tokens_total": ("COUNTER", "Those that were right"),
     "audio_seconds_total": ("COUNTER", "Audio transcribed"),
     "refused_requests_total": ("COUNTER", "Requests turned away because the engine was full"),
     "time_to_first_token_seconds": ("HISTOGRAM", "From a text request's reaching the engine"),
