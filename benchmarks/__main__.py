@@ -74,21 +74,20 @@ def prepare(workload: Workload, repositories: list[Path]) -> None:
             (repository / "checked.json").write_text(json.dumps(list(figures.items())), encoding="utf-8")
 
 
-async def time_server(workload: Workload, url: str) -> Figures:
+async def time_server(workload: Workload, url: str, manifest: Manifest) -> Figures:
     async with AsyncClient(url) as client:
-        return await workload.time_ours(client, "model")
+        return await workload.time_ours(client, manifest)
 
 
 def time_build(workload: Workload, repository: Path, bare: bool) -> Figures:
     figures = {Measure(*key): value for key, value in json.loads((repository / "checked.json").read_bytes())}
-    workload.adapters = len(Manifest.read(engine_folder(repository, "model")).adapters)
     if bare:
         figures |= profiling.time_bare(workload, load(workload, repository))
     release_memory()
     start, free = perf_counter(), Device(workload.device).free_bytes()
     with serving(repository) as server:
         figures[Measure("start-up", "s")] = perf_counter() - start
-        figures |= asyncio.run(time_server(workload, server.grpc))
+        figures |= asyncio.run(time_server(workload, server.grpc, Manifest.read(engine_folder(repository, "model"))))
         if workload.device == "cuda":  # nothing that the engine takes is given back, so this is its peak
             figures[Measure("memory", "GiB")] = (free - Device("cuda").free_bytes()) / 2**30
     return figures
@@ -103,6 +102,7 @@ def main(
     batch: Annotated[int | None, Option(help="Requests in flight under load. 256 on a GPU, else 8.")] = None,
     bare: Annotated[bool, Option(help="Also time and profile the engine with no server.")] = False,
     features: Annotated[bool, Option(help="Also time guides, beams, adapters=N and, with --bare, drafts.")] = False,
+    brief: Annotated[bool, Option(help="Time only one request alone, and the load.")] = False,
     work: Annotated[Path | None, Option(help="Keep the checked builds here, and reuse them.")] = None,
     recording: Annotated[Path | None, Option(help="For Whisper, also time an hour of this speech, repeated.")] = None,
     timed: Annotated[bool, Option(help="Without it, only build and check.")] = True,
@@ -112,7 +112,7 @@ def main(
     transformers.logging.disable_progress_bar()
     device, dtype = ("cuda", torch.float16) if has_gpu() else ("cpu", torch.float32)
     kind, geometry = MODELS[model]
-    workload = kind(geometry, device, dtype, batch or (256 if device == "cuda" else 8), recording, features)
+    workload = kind(geometry, device, dtype, batch or (256 if device == "cuda" else 8), recording, features, brief)
     columns: dict[str, Figures] = {}
 
     def record(column: str, figures: Figures) -> None:

@@ -40,7 +40,8 @@ CLIENTS, PASSAGE = 16, 512
 def passages(folder: Path, count: int) -> list[list[int]]:
     """The openings of the longest topics of Python's own manual, which is prose that every machine has."""
     texts = sorted(set(topics.values()), key=len, reverse=True)[:count]
-    return [Vocabulary.open(folder).prompt(" ".join(text.split()))[:PASSAGE] for text in texts]
+    vocabulary = Vocabulary.open(folder)
+    return [vocabulary.prompt(" ".join(text.split()))[:PASSAGE] for text in texts]
 
 
 def losses(folder: Path, texts: list[list[int]]) -> Tensor:

@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from copy import deepcopy
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -46,7 +47,7 @@ CHATGLM2_6B = {
     "num_attention_heads": 32, "num_key_value_heads": 2, "rms_norm_eps": 1e-5, "max_position_embeddings": 32768,
     "pad_token_id": 0, "eos_token_id": 2,
 }  # fmt: skip
-LLAMA_8B = {
+LLAMA_8B: dict[str, Any] = {
     "model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336,
     "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072,
 }  # fmt: skip
@@ -73,12 +74,15 @@ GLM_NAMES = {
 }
 
 
+_scratch = cache(tempfile.TemporaryDirectory)
+
+
 def recipe(model: str, options: str, **defaults: Any) -> Recipe:
     """`options` is like quantize=int8,max_step_tokens=4096."""
     pairs = (option.split("=") for option in options.split(","))
     given = {key: int(value) if value.isdigit() else value for key, value in pairs}
-    if count := given.pop("adapters", 0):  # that many random ones, which are written beside the checkpoint
-        defaults["lora"] = {str(number): tempfile.mkdtemp(dir=model) for number in range(int(count))}
+    if count := given.pop("adapters", 0):  # that many random ones, which last as long as this process
+        defaults["lora"] = {str(number): tempfile.mkdtemp(dir=_scratch().name) for number in range(int(count))}
         for folder in defaults["lora"].values():
             write_adapter(Checkpoint(Path(model)).shapes, Path(folder), rank=16)
     return Recipe.of(defaults | given | {"model": model}, "Wrong option")
@@ -124,6 +128,10 @@ def write_text(model: Any, folder: Path) -> None:
         write_tokenizer(folder, model.config.vocab_size - 20, ["<|endoftext|>"])
 
 
+def chatglm_name(name: str) -> str:
+    return re.sub("|".join(GLM_NAMES), lambda match: GLM_NAMES[match[0]], re.sub("[kv]_proj", "q_proj", name))
+
+
 def _write_chatglm(model: Any, folder: Path) -> None:
     """transformers' GLM is the same network as ChatGLM, under other names."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -133,8 +141,7 @@ def _write_chatglm(model: Any, folder: Path) -> None:
         shard = {"transformer.rotary_pos_emb.inv_freq": torch.zeros(32)} if index == 0 else {}
         for name in names[index::7]:
             parts = [name.replace("q_proj", f"{part}_proj") for part in "qkv"] if "q_proj" in name else [name]
-            renamed = re.sub("|".join(GLM_NAMES), lambda match: GLM_NAMES[match[0]], name)
-            shard[renamed] = torch.cat([own[part] for part in parts]).cpu()
+            shard[chatglm_name(name)] = torch.cat([own[part] for part in parts]).cpu()
         file = f"pytorch_model-0000{index + 1}-of-00007.bin"
         torch.save(shard, folder / file)
         files |= dict.fromkeys(shard, file)

@@ -21,7 +21,6 @@ def loads(adapters: int) -> dict[str, Any]:
     guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": json.dumps(ENDLESS_JSON)}
     return {
         "guided JSON": [guide | {"end_id": None}],
-        "log-probabilities": [{"return_log_probs": True}],
     } | ({f"{adapters} adapters": [{"lora_name": str(number)} for number in range(adapters)]} if adapters else {})
 
 
@@ -41,7 +40,7 @@ def time_checking(decoder: Decoder, prompts: list[list[int]]) -> Figures:
             scheduler.finish(step, results)
         times[drafted, "with the host's work"].append(perf_counter() - start)
         if runner.device.cuda:  # the step's graphs again, back to back, as when the host keeps ahead
-            step.admitted, step.copies, start = [], {}, perf_counter()
+            step.admitted, step.copies, start = {}, {}, perf_counter()
             [runner.run(step) for _ in range(5)][-1].wait()
             times[drafted, "on the device"].append((perf_counter() - start) / 5)
     scheduler.release(sequences)

@@ -69,5 +69,4 @@ class Ceilings:
 
     def state(self, program: Program, pool: str) -> float:
         """Seconds to read one entry of a pool."""
-        kept = [state for name, state in program.states.items() if state.pool == pool and ":" not in name]
-        return sum(state.entry.empty(device="meta").nbytes for state in kept) / self.bandwidth
+        return sum(state.entry.empty(device="meta").nbytes for state in program.kept_in(pool).values()) / self.bandwidth

@@ -1,18 +1,19 @@
 """Reads the logits behind each token that the engine chooses, to compare with another implementation's."""
 
-import re
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.checkpoints import chatglm_name
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sequence
 from tidehorn.manifest import Formats
 from tidehorn.network import Network
-from tidehorn.quantised import GROUP
-from tidehorn_build.quantisation import PRODUCTS
+from tidehorn.operators import Operator
+from tidehorn.program import BlockCall
+from tidehorn.quantised import Int8Linear
 
 
 def decode_with_logits(decoder: Decoder, sequences: list[Sequence]) -> list[Tensor]:
@@ -39,22 +40,20 @@ def relative_error(result: Tensor, reference: Tensor) -> float:
 
 
 def round_weights(peer: Any, network: Network) -> Any:
-    """Gives transformers' model the weights that the quantised build has, so that what differs is the arithmetic."""
-    manifest = network.manifest
-    *layers, (_, head) = (
-        (name, layer)
-        for name, layer in peer.named_modules()
-        if isinstance(layer, torch.nn.Linear)
-        and not (layer.in_features % GROUP or name.endswith(("x_proj", "dt_proj")))
-        and not (name.endswith("in_proj") and layer.out_features % 16)
-    )
-    own = manifest.formats.quantize
-    wider = "int8" if own == "int4" else own
-    kinds = [(layer, wider if re.search(r"encoder\.|encoder_attn.[kv]", name) else own) for name, layer in layers]
-    for layer, kind in [*kinds, (head, None if own == "fp8" else wider)]:
-        if kind:
-            product = PRODUCTS[manifest.device][kind]
-            rounded = product.decode(*product.encode(layer.weight.data, getattr(torch, manifest.dtype)))
+    """Gives transformers' model the weights that the build quantised, so that what differs is the arithmetic."""
+    program, products = network.program, dict[str, Any]()
+    for name, traced in program.passes.items():
+        for stage in (stage for stage in traced.stages if isinstance(stage, BlockCall)):
+            block = program.blocks[stage.block]
+            for call in block.calls:
+                if isinstance(product := Operator.of(call), Int8Linear):
+                    codes = stage.weights[list(block.weights).index(call.inputs[1] or "")]
+                    layers = ["head"] if name == "head" else codes.removesuffix(".weight.codes").split("+")
+                    products |= dict.fromkeys(layers, product)
+    for name, layer in peer.named_modules():
+        own = chatglm_name(name) if peer.config.model_type == "glm" else name
+        if used := products.get("head" if layer is peer.get_output_embeddings() else own):
+            rounded = used.decode(*used.encode(layer.weight.data, getattr(torch, network.manifest.dtype)))
             layer.weight = torch.nn.Parameter(rounded.to(layer.weight.dtype))
     return peer
 

@@ -44,13 +44,13 @@ def _tensorrt_kernels(network: Network) -> set[str]:
 
 
 def time_bare(workload: Workload, network: Network) -> Figures:
-    load = workload.bare_load(network)
+    load, figures = workload.bare_load(network)
     with asyncio.Runner() as loop:
-        figures = {Measure("under load, with no server", workload.loaded.unit): loop.run(load(workload.rounds))}
+        figures[Measure("under load, with no server", workload.loaded.unit)] = loop.run(load(workload.rounds))
         if network.device.cuda:
             kernels, whole = kernel_times(lambda: loop.run(load(1)))
             for name, taken in [*kernels.most_common(14), ("idle", whole - kernels.total())]:
                 print(f"{taken / whole:6.1%} {name:.100}")
             share = sum(kernels[name] for name in _tensorrt_kernels(network)) / kernels.total()
             figures[Measure("TensorRT's share of the GPU's time", "%")] = 100 * share
-    return figures | workload.extra
+    return figures

@@ -42,14 +42,14 @@ async def compare(engine: TextEngine) -> None:
             ("n-grams", 4, None),
             *[("draft model", 4, drafter)] * bool(drafter),
         ]:
-            engine.drafter, start, count = own, perf_counter(), 0
-            engine.speculated.clear()
+            engine.drafter, start = own, perf_counter()
+            engine.tally.counts.clear()
             for prompt in prompts:
-                count += (await engine.generate(Job(tokens=prompt, max_tokens=TOKENS, num_draft_tokens=drafted)))[
-                    0
-                ].count
-            rate, tally = count / (perf_counter() - start), engine.speculated
-            print(f"{task}, {name}: {rate:.1f} tokens/s, {tally['accepted']} of {tally['drafted']} drafted were right")
+                await engine.generate(Job(tokens=prompt, max_tokens=TOKENS, num_draft_tokens=drafted))
+            tally = engine.tally.counts
+            rate = tally["output_tokens"] / (perf_counter() - start)
+            right = f"{tally['accepted_tokens']} of {tally['drafted_tokens']} drafted were right"
+            print(f"{task}, {name}: {rate:.1f} tokens/s, {right}")
 
 
 def main(model: str, draft: str | None = None, build: str = "executor=auto") -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import io
 import wave
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,8 +20,9 @@ from torch import Tensor
 from benchmarks import checkpoints
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import Figures, Measure, Workload, time_requests
+from benchmarks.workload import Figures, Load, Measure, Workload, time_requests
 from tidehorn.decoding.sequence import Sampling, Sequence
+from tidehorn.manifest import Manifest
 from tidehorn.network import Network
 from tidehorn.program import Program
 from tidehorn.speech import SAMPLE_RATE, WINDOW_SAMPLES, audio
@@ -130,7 +131,9 @@ class SpeechWorkload(Workload):
         batches = [[self._window(n) for n in range(count)] for count in (1, network.capacity.seats)]
         return float(np.max([whisper_logit_error(engine, peer, batch, [PROMPT] * len(batch), 8) for batch in batches]))
 
-    async def time_ours(self, client: AsyncClient, model: str) -> Figures:
+    async def time_ours(self, client: AsyncClient, manifest: Manifest) -> Figures:
+        model = manifest.name
+
         async def send(number: int) -> None:
             audio = wav_file(self._window(number))
             result = await client.transcribe(
@@ -144,9 +147,9 @@ class SpeechWorkload(Workload):
 
     async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int) -> float:
         numbers = range(7, 7 + rounds * self.batch)
-        return len(numbers) / await time_requests(send, numbers, self.batch * 5 // 4)
+        return len(numbers) / await time_requests(send, numbers, self.batch * 5 // 4, stagger=0.003)
 
-    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
+    def bare_load(self, network: Network) -> tuple[Load, Figures]:
         engine = SpeechEngine(network)
         tokens = {"min_tokens": TOKENS, "max_tokens": TOKENS, "skip_silence": False}
         job = Job.model_validate(
@@ -157,7 +160,7 @@ class SpeechWorkload(Workload):
             [segment] = (await engine.transcribe(self._window(number), job)).segments
             assert len(segment.tokens) == TOKENS
 
-        return partial(self._rate, send)
+        return partial(self._rate, send), {}
 
     def time_transformers(self, compiled: bool) -> Figures:
         """Its features are ready on the device, and it is called with no server in between."""

@@ -1,6 +1,6 @@
 """Text models on distinct prompts, with a fixed number of tokens in and out."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -13,20 +13,22 @@ import torch
 from benchmarks import checkpoints, features
 from benchmarks.hardware import Ceilings, seconds
 from benchmarks.parity import decode_with_logits, relative_error
-from benchmarks.workload import Figures, Measure, Workload, time_requests
+from benchmarks.workload import Figures, Load, Measure, Workload, time_requests
 from tidehorn.decoding.decoder import Decoder
 from tidehorn.decoding.sequence import Sampling, Sequence
+from tidehorn.manifest import Manifest
 from tidehorn.network import Network
-from tidehorn.program import Program
+from tidehorn.program import Call, Program
 from tidehorn.text.engine import TextEngine
 from tidehorn.text.job import Job
 from tidehorn_client import AsyncClient
 
-TOKENS, STREAMS, SHORT, LONG = 128, 64, 4, 512
+TOKENS, STREAMS, SHORT, LONG, LONGEST = 128, 64, 4, 512, 30_000
 ALONE = Measure("one request alone", "tokens/s")
 LOADED = Measure(f"{TOKENS} in, {TOKENS} out", "tokens/s")
 STREAMED = Measure("the same, streamed", "tokens/s")
 DECODING = Measure(f"{SHORT} in, {LONG} out", "tokens/s")
+LONG_PROMPT = Measure(f"a prompt of {LONGEST} tokens", "ms")
 
 
 def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], tokens: int) -> float:
@@ -70,9 +72,15 @@ class TextWorkload(Workload):
         return "mamba" in self.geometry["model_type"]
 
     async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int, tokens: int = TOKENS) -> float:
-        return rounds * self.batch * tokens / await time_requests(send, range(rounds * self.batch), self.batch)
+        return (
+            rounds
+            * self.batch
+            * tokens
+            / await time_requests(send, range(rounds * self.batch), self.batch, stagger=0.001)
+        )
 
-    async def time_ours(self, client: AsyncClient, model: str) -> Figures:
+    async def time_ours(self, client: AsyncClient, manifest: Manifest) -> Figures:
+        model = manifest.name
         random, firsts, gaps = np.random.default_rng(0), list[float](), list[float]()
         added = (await client.generate(checkpoints.WORDS[0], model, max_tokens=1)).input_tokens - 1
         words = np.array(checkpoints.WORDS)
@@ -95,12 +103,18 @@ class TextWorkload(Workload):
             gaps.extend(np.diff(times[1:]))
 
         figures = {ALONE: TOKENS / median([await time_requests(send, range(1), 1) for _ in range(3)])}
-        for measure, call in (LOADED, send), (STREAMED, stream):
-            figures[measure] = await self._rate(call, self.rounds)
+        figures[LOADED] = await self._rate(send, self.rounds)
         if self.recurrent:
             figures[DECODING] = await self._rate(partial(send, length=SHORT, tokens=LONG), 1, LONG)
-        for name, turns in features.loads(self.adapters).items() if self.features else ():
-            figures[Measure(f"the same with {name}", "tokens/s")] = await self._rate(partial(send, turns=turns), 2)
+        if self.brief:
+            return figures
+        figures[STREAMED] = await self._rate(stream, self.rounds)
+        if self.device == "cuda":
+            figures[LONG_PROMPT] = 1e3 * await time_requests(partial(send, length=LONGEST, tokens=1), range(1), 1)
+        for name, turns in features.loads(len(manifest.adapters)).items() if self.features else ():
+            figures[Measure(f"the same with {name}", "tokens/s")] = await self._rate(
+                partial(send, turns=turns), self.rounds
+            )
         if self.features:
             beams = partial(send, turns=[{"beam_width": 4}])
             rate = self.batch // 4 * TOKENS / await time_requests(beams, range(self.batch // 4), self.batch // 4)
@@ -113,16 +127,16 @@ class TextWorkload(Workload):
             figures[Measure(f"{streams} streams, p99 {name}", "ms")] = float(np.quantile(waits, 0.99)) * 1e3
         return figures
 
-    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
+    def bare_load(self, network: Network) -> tuple[Load, Figures]:
         engine, random = TextEngine(network), np.random.default_rng(0)
-        self.extra = features.time_checking(engine.decoder, self.ids(self.batch)) if self.features else {}
+        drafts = features.time_checking(engine.decoder, self.ids(self.batch)) if self.features else {}
 
         async def send(_: int) -> None:
             prompt = random.integers(self.geometry["vocab_size"], size=TOKENS).tolist()
             [piece] = await engine.generate(Job(tokens=prompt, max_tokens=TOKENS, end_id=-1))
             assert piece.count == TOKENS
 
-        return partial(self._rate, send)
+        return partial(self._rate, send), drafts
 
     def time_transformers(self, compiled: bool) -> Figures:
         peer = self.make_peer()
@@ -150,7 +164,12 @@ class TextWorkload(Workload):
                 + rows * state
             )
 
+        attentions = [call.settings for call in program.passes["decode"].stages if isinstance(call, Call)]
+        heads = sum(own["heads"] for own in attentions if "kv_heads" in own)
+        pairs = heads * LONGEST**2 / 2  # of a query and a key
+        attending = sum(4 * pairs * state.entry.shape[-1] for state in list(program.kept_in("pages").values())[:1])
         return {
+            LONG_PROMPT: 1e3 * (ceilings.products(program, ["decode"], LONGEST) + attending / ceilings.arithmetic),
             ALONE: 1 / (step(1, 1) + ceilings.products(program, ["decode"], TOKENS) / TOKENS),
             LOADED: self.batch / step(self.batch, 2 * self.batch),  # a step carries as many prompt tokens as it makes
         } | ({DECODING: self.batch / step(self.batch, self.batch)} if self.recurrent else {})

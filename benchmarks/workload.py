@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any, ClassVar, NamedTuple
@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.checkpoints import random_model
 from benchmarks.hardware import Ceilings
+from tidehorn.manifest import Manifest
 from tidehorn.network import Network
 from tidehorn.program import Program
 from tidehorn_client import AsyncClient
@@ -22,6 +23,7 @@ class Measure(NamedTuple):
 
 
 Figures = dict[Measure, float]
+Load = Callable[[int], Coroutine[Any, Any, float]]  # runs this many batches, and gives their rate
 
 
 @dataclass
@@ -34,8 +36,7 @@ class Workload:
     batch: int
     recording: Path | None = None
     features: bool = False
-    adapters: int = 0  # of the build that is being timed
-    extra: Figures = field(default_factory=dict)  # what `bare_load` measured on its way
+    brief: bool = False  # only one request alone, and the load
 
     def make_peer(self) -> Any:
         """transformers' model. Its seed gives the same weights each time."""
@@ -48,11 +49,11 @@ class Workload:
         """The worst relative error of a sequence's logits, decoded alone and in a full batch."""
         raise NotImplementedError
 
-    async def time_ours(self, client: AsyncClient, model: str) -> Figures:
+    async def time_ours(self, client: AsyncClient, manifest: Manifest) -> Figures:
         raise NotImplementedError
 
-    def bare_load(self, network: Network) -> Callable[[int], Coroutine[Any, Any, float]]:
-        """A function that runs this many batches of the load with no server, and gives their rate."""
+    def bare_load(self, network: Network) -> tuple[Load, Figures]:
+        """The load with no server, and whatever else needs the engine itself to be measured."""
         raise NotImplementedError
 
     def time_transformers(self, compiled: bool) -> Figures:
@@ -62,14 +63,20 @@ class Workload:
         raise NotImplementedError
 
 
-async def time_requests(send: Callable[[int], Awaitable[object]], numbers: range, clients: int) -> float:
-    """Seconds for `clients` callers, each of which sends its next request when its last is answered."""
+async def time_requests(
+    send: Callable[[int], Awaitable[object]], numbers: range, clients: int, stagger: float = 0
+) -> float:
+    """Seconds for `clients` callers, each of which sends its next request when its last is answered.
+
+    They start `stagger` seconds apart. Otherwise this one process would make all their requests before it sent any.
+    """
     remaining = iter(numbers)
 
-    async def caller() -> None:
+    async def caller(place: int) -> None:
+        await asyncio.sleep(place * stagger)
         for number in remaining:
             await send(number)
 
     start = perf_counter()
-    await asyncio.gather(*(caller() for _ in range(clients)))
+    await asyncio.gather(*map(caller, range(clients)))
     return perf_counter() - start

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import assert_close
 from tidehorn.operators import Activation, Linear, LowRank, Norm
+from tidehorn.program import Block, Call, Spec
 from tidehorn.quantised import FP8, Fp8Linear, Int4Linear, Int8Linear, encode_rows
 
 
@@ -67,7 +68,7 @@ def test_norms_and_activations_can_hand_over_fp8(kernel_device):
         assert_close(rows.codes, codes, FP8)
 
 
-@pytest.mark.parametrize("norm", [Norm(False, 1e-5), Norm(True, 1e-6), Norm(True, 1e-5, groups=4)])
+@pytest.mark.parametrize("norm", [Norm(False, 1e-5), Norm(True, 1e-6), Norm(True, 1e-5, groups=4, spared=1)])
 def test_add_norm(kernel_device, kernel_dtype, norm):
     from tidehorn.executors.dense_kernels import add_norm
 
@@ -86,10 +87,31 @@ def test_activations(kernel_device, kernel_dtype, kind):
     assert_close(activate(Activation(kind), x), Activation(kind).plain(x), kernel_dtype)
 
 
-@pytest.mark.parametrize("shape", [(3,), (3, 5)])
+def test_a_product_with_its_gelu(kernel_device, kernel_dtype):
+    from tidehorn.executors.fused import Fused
+
+    x, *given = randoms(kernel_device, kernel_dtype, (2, 9, 64), (80, 64), 80)
+    given[0] /= 8
+    block = Block(
+        inputs={"x": Spec.of(kernel_dtype, (9, 64))},
+        weights={name: Spec.of(kernel_dtype, weight.shape) for name, weight in zip("wb", given)},
+        outputs={"y": Spec.of(kernel_dtype, (9, 80))},
+        calls=[
+            Call(operator="Linear", settings={}, inputs=["x", "w", "b"], output="v"),
+            Call(operator="Activation", settings={"kind": "gelu"}, inputs=["v"], output="y"),
+        ],
+    )
+    assert_close(
+        Fused(block).bind(given)(x)[0],
+        torch.nn.functional.gelu(x.double() @ given[0].double().T + given[1]),
+        kernel_dtype,
+    )
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 25)])
 def test_low_rank(kernel_device, kernel_dtype, shape):
-    x, y, a, b = randoms(kernel_device, kernel_dtype, (*shape, 40), (*shape, 24), (6, 40), (24, 6))
-    adapters, owners = (torch.tensor(ids, device=kernel_device).int() for ids in ([2, 0, 1], [1, 1, 2, 2, 2, -1]))
+    x, y, a, b = randoms(kernel_device, kernel_dtype, (*shape, 200), (*shape, 136), (72, 200), (136, 72))
+    adapters, owners = (torch.tensor(ids, device=kernel_device).int() for ids in ([2, 0, 1], [1, 1, 2, 2, 2, -1] * 12))
     expected = LowRank().plain(x, y, adapters, a, b, owners)
     assert torch.equal(expected[1], y[1])
     assert_close(LowRank().tuned(x, y, adapters, a, b, owners), expected, kernel_dtype)

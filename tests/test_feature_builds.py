@@ -120,7 +120,8 @@ def test_a_model_accepts_every_draft_from_itself(tmp_path, name, device):
         return await asyncio.gather(*(engine.generate(Job(**job, num_draft_tokens=count)) for count in (0, None)))
 
     [plain], [drafted] = asyncio.run(generate())
-    assert drafted.tokens == plain.tokens and engine.speculated == {"steps": 21, "drafted": 80, "accepted": 80}
+    assert drafted.tokens == plain.tokens
+    assert engine.tally.counts["drafted_tokens"] == engine.tally.counts["accepted_tokens"] == 80
     for pool in (
         pool
         for decoder in (engine.decoder, engine.drafter)

@@ -17,7 +17,7 @@ import transformers
 from tritonclient.utils import InferenceServerException
 
 from tests.families import write_family, write_lora
-from tests.support import CUDA, assert_close, built, call
+from tests.support import CUDA, NO_LATE_KERNELS, assert_close, built, call, patch_engine
 from tidehorn_build.server import serving
 
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -57,6 +57,8 @@ def world(tmp_path_factory):
     options["executor"] = "torch"
     built(root / "mamba2-original", root / "built", "mamba2-original", **options)
     built(root / "llama", root / "built", "drafted", draft=str(root / "similar"), **options)
+    for folder in (root / "built").glob("*_engine/1") if CUDA else ():
+        patch_engine(folder, NO_LATE_KERNELS)
     tokenizer = transformers.AutoTokenizer.from_pretrained(root / "llama")
     with serving(root / "built") as server:
         yield SimpleNamespace(server=server, peers=peers, merged=merged, ids=tokenizer(TEXT).input_ids)

@@ -12,7 +12,17 @@ from benchmarks.parity import relative_error, round_weights
 from benchmarks.speech import PROMPT, whisper_logit_error
 from benchmarks.text import text_logit_error
 from tests.families import write_family
-from tests.support import CUDA, SMOLLM, built, checkpoint, tidehorn, whisper_oracle, word_error_rate
+from tests.support import (
+    CUDA,
+    NO_LATE_KERNELS,
+    SMOLLM,
+    built,
+    checkpoint,
+    patch_engine,
+    tidehorn,
+    whisper_oracle,
+    word_error_rate,
+)
 from tests.test_plans import check_plans
 from tests.test_text_families import GPU, PROMPTS
 from tidehorn.decoding.decoder import Decoder
@@ -152,7 +162,8 @@ def test_smollm_keeps_its_perplexity_in_int8(tmp_path):
 def test_whisper_tiny_keeps_its_word_accuracy(tmp_path, librispeech, options, kept):
     clips, source = librispeech if CUDA else librispeech[::4], checkpoint("openai/whisper-tiny")
     paths, truths = [clip["path"] for clip in clips], [clip["text"] for clip in clips]
-    built(source, tmp_path, max_batch_size=16, max_step_tokens=64, **options)
+    folder = built(source, tmp_path, max_batch_size=16, max_step_tokens=64, memory_budget="2GiB", **options)
+    patch_engine(folder, NO_LATE_KERNELS * CUDA)
     with serving(tmp_path) as server:
         ours, _ = asyncio.run(accuracy.transcribe(server.grpc, paths))
         alone, _ = asyncio.run(accuracy.transcribe(server.grpc, paths[:8], clients=1)) if CUDA else (ours[:8], 0)

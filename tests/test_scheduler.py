@@ -23,9 +23,11 @@ class Model:
         self.recurrent, self.history, self.pools = recurrent, {}, {"pages": {}, "seats": {}}
 
     def run(self, step):
-        self.history |= {sequence.seat: list(sequence.tokens) for sequence in step.admitted}
+        self.history |= {target: self.history[source].copy() for target, source in step.copies.get("seats", {}).items()}
+        for sequence, start in step.admitted.items():
+            self.history[sequence.seat] = self.history.get(sequence.seat, [])[:start] + sequence.tokens[start:]
         for name, pairs in step.copies.items():
-            self.pools[name] |= {target: self.pools[name].get(source, {}).copy() for source, target in pairs}
+            self.pools[name] |= {target: self.pools[name].get(source, {}).copy() for target, source in pairs.items()}
         pages, seats = self.pools["pages"], self.pools["seats"]
         for sequence, position, length in step.singles + step.chunks:
             tokens = self.history[sequence.seat][: position + length]
@@ -82,7 +84,7 @@ def test_every_request_is_answered_once_and_rightly_and_nothing_stays_held(
         for sequence in scheduler.finish(*flight.pop(0)) if len(flight) > 1 else []:
             answered.extend([sequence] * bool(sequence.finish_reason))
             if sequence.finish_reason == "branch":
-                assert sequence.candidates[0][0] == following(sequence.tokens)
+                assert sequence.candidates[0] == following(sequence.tokens)
                 for child in [sequence.branch([token]) for token in (1, 2) if len(sequence.output) < 2]:
                     add(child)
                 scheduler.release([sequence] * (not sequence.children))

@@ -72,11 +72,13 @@ GPU = pytest.mark.gpu
     "name, device, executor, dtype",
     [
         ("chatglm3", "cpu", "onnxruntime", "float16"),
+        ("qwen3", "cpu", "onnxruntime", "float32"),
         ("mamba", "cpu", "onnxruntime", "float32"),
         ("mamba2", "cpu", "onnxruntime", "bfloat16"),
         ("llama", "cpu", "torch", "bfloat16"),
         *(pytest.param(name, "cuda", "torch", "float32", marks=GPU) for name in MAIN),
         *(pytest.param(name, "cuda", "tensorrt", "float16", marks=GPU) for name in MAIN),
+        *(pytest.param("qwen3", "cuda", executor, "float16", marks=GPU) for executor in ("torch", "tensorrt")),
         pytest.param("qwen2", "cuda", "tensorrt", "float32", marks=GPU),
         pytest.param("mamba2-original", "cuda", "auto", "bfloat16", marks=GPU),
     ],

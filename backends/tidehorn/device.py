@@ -74,6 +74,10 @@ class Device:
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self.cuda else tensor
 
+    def staging(self, like: Tensor) -> Tensor:
+        """Such memory, to be filled."""
+        return torch.empty(like.shape, dtype=like.dtype, pin_memory=self.cuda)
+
     def upload(self, array: NDArray[np.generic]) -> Tensor:
         return self.stage(array).to(self.torch, non_blocking=True)
 

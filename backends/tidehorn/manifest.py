@@ -2,15 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tidehorn.errors import RequestError, TidehornError, readable
 
 FORMAT = 1
 DRAFT = "draft"
 
+Count = Annotated[int, Field(gt=0, strict=True)]
 DeviceName = Literal["cpu", "cuda"]
 DtypeName = Literal["float32", "float16", "bfloat16"]
 ExecutorName = Literal["tensorrt", "onnxruntime", "torch"]
@@ -22,6 +23,17 @@ class Formats(BaseModel):
     quantize: Literal["int8", "int4", "fp8"] | None = None
     kv_cache: Literal["int8", "fp8"] | None = None
     state_dtype: DtypeName | None = None
+
+
+class Spread(BaseModel):
+    """How a model is divided among devices."""
+
+    tp: Count = 1
+    pp: Count = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
 
 
 class Limits(BaseModel):
@@ -54,7 +66,7 @@ class Text(BaseModel):
     special_tokens: dict[str, str] = {}  # "bos_token": "<s>"
 
 
-class Manifest(BaseModel):
+class Manifest(Spread):
     format: int = FORMAT
     name: str
     source: str
@@ -69,8 +81,6 @@ class Manifest(BaseModel):
     weight_files: list[str]
     adapters: list[str] = []
     draft: str | None = None  # the source of the model in the folder DRAFT
-    tp: int = 1
-    pp: int = 1
     listing: dict[str, Any] | None = None  # the models.toml entry that this was built from
     speech: Speech | None = None
     text: Text | None = None

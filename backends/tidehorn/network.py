@@ -17,13 +17,10 @@ from tidehorn.locks import locked
 from tidehorn.manifest import DRAFT, ExecutorName, Manifest
 from tidehorn.memory import Capacity, plan_capacity
 from tidehorn.mixers.base import Batch, Stateful
-from tidehorn.mixers.lookup import EMBEDDINGS
 from tidehorn.operators import Operator
-from tidehorn.program import BlockCall, Call, Pass, Program, bucket_for
+from tidehorn.program import EXTRA, BlockCall, Call, Pass, Program, bucket_for
 
-Tap = Callable[
-    [str, Tensor], None
-]  # is shown each stateful mixer's name and first input, and may change the EMBEDDINGS
+Tap = Callable[[str, Tensor, Tensor], None]  # is shown each named mixer's name, first input and output
 
 
 class Stage(NamedTuple):
@@ -85,11 +82,16 @@ class Network:
         }
         self.states = {name: layer for state, alike in names.items() for name, layer in zip(alike, self._stacks[state])}
 
+    def sizes(self, name: str) -> list[int]:
+        """The buckets that a pass was built for."""
+        return next(list(sizes) for block, sizes in self.manifest.executors.items() if block.startswith(f"{name}-"))
+
     def extras(self, mixer: str) -> dict[str, Tensor]:
         """The tensors that a mixer keeps beside its state."""
-        return {name.partition(":")[2]: state for name, state in self.states.items() if name.startswith(f"{mixer}:")}
+        own = mixer + EXTRA
+        return {name.removeprefix(own): state for name, state in self.states.items() if name.startswith(own)}
 
-    def copy_entries(self, pool: str, sources: Tensor, targets: Tensor) -> None:
+    def copy_entries(self, pool: str, targets: Tensor, sources: Tensor) -> None:
         for state, stack in self._stacks.items():
             if state.pool == pool:
                 stack.view(torch.uint8)[:, targets] = stack.view(torch.uint8)[:, sources]
@@ -130,7 +132,7 @@ class Network:
             arguments: list[Any] = [values[key] if key else None for key in stage.inputs]
             values.update(zip(stage.outputs, stage.run(batch, *arguments)))
             if tap and stage.state:
-                tap(stage.state, values[stage.outputs[0]] if stage.state == EMBEDDINGS else arguments[0])
+                tap(stage.state, arguments[0], values[stage.outputs[0]])
             for key in stage.spent:
                 del values[key]
         return values[traced.output]

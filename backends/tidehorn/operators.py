@@ -89,13 +89,16 @@ class Norm(Operator):
         return functional.layer_norm(x.float(), weight.shape, weight.float(), shift, self.eps).to(weight.dtype)
 
 
+def add_bias(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """In x's dtype. TensorRT reads casts on both sides of a product as 16-bit operands with FP32 accumulation. With
+    the bias inside the casts and a GELU after them, TensorRT-RTX 1.6 gives wrong results."""
+    return product.to(x.dtype) if bias is None else product.to(x.dtype) + bias
+
+
 @dataclass(frozen=True)
 class Linear(Operator):
     def plain(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # TensorRT reads casts on both sides of a product as 16-bit operands with FP32 accumulation. With the bias
-        # inside the casts and a GELU after them, TensorRT-RTX 1.6 gives wrong results.
-        y = (x.float() @ weight.float().T).to(x.dtype)
-        return y if bias is None else y + bias
+        return add_bias(x.float() @ weight.float().T, x, bias)
 
     def tuned(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)

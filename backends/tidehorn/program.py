@@ -10,10 +10,9 @@ from pydantic import BaseModel
 
 from tidehorn.decoding.window import Reach
 from tidehorn.errors import readable
-from tidehorn.manifest import Limits
 
-ENCODER_BATCH = 8  # windows; the encoder's matrix products gain nothing from more
 ADAPTED = "+lora"  # ends the name of a pass that also takes each token's adapter
+EXTRA = ":"  # comes between the name of a mixer and that of a tensor which it keeps beside its state
 
 
 class Spec(BaseModel, frozen=True):
@@ -82,22 +81,12 @@ class Program(BaseModel):
         with readable(path := folder / "program.json"):
             return cls.model_validate_json(path.read_bytes())
 
+    def kept_in(self, pool: str) -> dict[str, State]:
+        """The mixers' states there, in order and without their extras."""
+        return {name: state for name, state in self.states.items() if state.pool == pool and EXTRA not in name}
+
     def write(self, folder: Path) -> None:
         (folder / "program.json").write_text(self.model_dump_json(), encoding="utf-8")
-
-
-def buckets(name: str, limits: Limits) -> list[int]:
-    """The sizes that a pass is compiled for. Each is an optimisation profile and a CUDA graph.
-
-    Under 64 tokens a block's time goes into reading its weights, so padding is nearly free and the sizes are sparse.
-    """
-    if name.startswith("encode"):
-        return [size for size in (1, 2, 4, ENCODER_BATCH) if size <= limits.max_batch_size]
-    if name == "head":
-        largest, sizes = limits.max_batch_size, [1, 16, *(64 << n for n in range(8))]
-    else:
-        largest, sizes = limits.max_step_tokens, [1, 16, 64, *(m << n for n in range(7, 14) for m in (1, 2, 3))]
-    return sorted({size for size in sizes if size < largest} | {largest})
 
 
 def bucket_for(size: int, sizes: Sequence[int]) -> int:

@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from tidehorn.operators import Linear
+from tidehorn.operators import Linear, add_bias
 
 FP8 = torch.float8_e4m3fn
 CODES = {"int8": torch.int8, "fp8": FP8}
@@ -40,10 +40,6 @@ def _node(name: str, *inputs: Tensor, like: Tensor, shape: Any = None, **attribu
     )
 
 
-def _finish(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
-    return product.to(x.dtype) if bias is None else product.to(x.dtype) + bias
-
-
 @dataclass(frozen=True)
 class Int8Linear(Linear):
     """INT8 weights with a scale for each output."""
@@ -61,7 +57,7 @@ class Int8Linear(Linear):
 
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         weight = _node("DequantizeLinear", codes, x.new_ones(()), like=x, shape=codes.shape)
-        return _finish(x.float() @ weight.float().T * scales, x, bias)
+        return add_bias(x.float() @ weight.float().T * scales, x, bias)
 
     def tuned(self, x: Tensor, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         from tidehorn.executors.product_kernels import packed_product
@@ -113,7 +109,7 @@ class Fp8Linear(Int8Linear):
 
     def plain(self, x: Tensor, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         inputs, sizes = encode_rows(x, FP8)
-        return _finish(inputs.float() @ self.decode(codes, *scales).T * sizes[..., None], x, bias)
+        return add_bias(inputs.float() @ self.decode(codes, *scales).T * sizes[..., None], x, bias)
 
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         # TensorRT's FP8 product takes one constant scale for its inputs, so the tokens' scales stay outside it.
@@ -122,7 +118,7 @@ class Fp8Linear(Int8Linear):
             "QuantizeLinear", x / sizes, one, like=codes, shape=x.shape, output_dtype=TensorProto.FLOAT8E4M3FN
         )
         left, right = (_node("DequantizeLinear", each, one, like=one, shape=each.shape) for each in (inputs, codes))
-        return _finish(left @ right.T * scales * sizes, x, bias)
+        return add_bias(left @ right.T * scales * sizes, x, bias)
 
     def tuned(self, x: Any, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         from tidehorn.executors.product_kernels import fp8_product
@@ -150,14 +146,14 @@ class CpuInt8Linear(Int8Linear):
 
     def plain(self, x: Tensor, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         sizes = scale_of(rotated := _rotate(x), 64)
-        return _finish((rotated / sizes).round() @ super().decode(codes, *scales).T * sizes, x, bias)
+        return add_bias((rotated / sizes).round() @ super().decode(codes, *scales).T * sizes, x, bias)
 
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
         sizes = (rotated := _rotate(x)).abs().amax(-1, keepdim=True)  # if one is 0, so is its row's product
         step, middle = torch.tensor(1 / 64), torch.tensor(64, dtype=torch.uint8)
         inputs = _node("QuantizeLinear", rotated / sizes, step, middle, like=middle, shape=x.shape)
         arguments, shape = (inputs, codes.T, step, scales, middle), (*x.shape[:-1], len(codes))
-        return _finish(
+        return add_bias(
             _node("com.microsoft::MatMulIntegerToFloat", *arguments, like=step, shape=shape) * sizes, x, bias
         )
 
@@ -175,4 +171,4 @@ class CpuInt4Linear(Int4Linear):
             like=HADAMARD, shape=(*x.shape[:-1], len(codes)),
             K=x.shape[-1], N=len(codes), bits=4, block_size=GROUP, accuracy_level=4,
         )  # fmt: skip
-        return _finish(product, x, bias)
+        return add_bias(product, x, bias)

@@ -10,13 +10,13 @@ from rich.progress import Progress
 from tidehorn.driver import has_gpu
 from tidehorn.errors import TidehornError
 from tidehorn.executors import onnx_path, plans
-from tidehorn.manifest import DRAFT, Formats, Manifest, engine_folder, rank_folder
+from tidehorn.manifest import DRAFT, DeviceName, ExecutorName, Formats, Manifest, engine_folder, rank_folder
 from tidehorn.memory import plan_capacity
 from tidehorn.models import recognise
 from tidehorn.models.layers import Layers
 from tidehorn.models.sharding import Shard, ShardedTensors, Sharding
 from tidehorn.models.whisper import Whisper
-from tidehorn.program import Program, buckets
+from tidehorn.program import Program
 from tidehorn.text.vocabulary import Vocabulary
 from tidehorn_build import (
     defaults,
@@ -39,9 +39,9 @@ from tidehorn_build.tracing import Rewrite, trace
 class _Model:
     """A recipe with its defaults filled in, and each rank traced. Nothing is written yet."""
 
-    def __init__(self, recipe: Recipe, base: Path) -> None:
+    def __init__(self, recipe: Recipe, base: Path, target: tuple[DeviceName, ExecutorName]) -> None:
         self.recipe, self.formats = recipe, Formats.model_validate(recipe.model_dump())
-        self.device, self.executor = defaults.choose_target(recipe)
+        self.device, self.executor = target
         source = locate(recipe.model, base)
         checkpoint = self.checkpoint = OpenAICheckpoint(source) if source.is_file() else Checkpoint(source)
         version = recipe.chatglm_version or checkpoint.chatglm_version()
@@ -52,7 +52,7 @@ class _Model:
         self.tokenizer = vocabularies.locate_tokenizer(recipe.tokenizer, base, checkpoint, self.family)
         self.limits = defaults.choose_limits(recipe, self.family, self.device)
         self.adapters = {name: read_adapter(source, base) for name, source in recipe.lora.items()}
-        self.ranks = [self._trace(rank) for rank in range(recipe.tp * recipe.pp)]
+        self.ranks = [self._trace(rank) for rank in range(recipe.ranks)]
         quantisation.check_applied(self.formats, [program for program, _ in self.ranks])
         for program, layers in self.ranks:
             # Pages are handed out for all ranks at once, so they follow the one that looks back furthest.
@@ -72,7 +72,7 @@ class _Model:
             recipe.attention_window
         )
         rewrites += [adapters, partial(quantisation.quantise, self.formats, self.device, layers)]
-        rewrites += [partial(parallel.keep_stage, recipe.tp, recipe.pp, rank)] * (recipe.tp * recipe.pp > 1)
+        rewrites += [partial(parallel.keep_stage, recipe.tp, recipe.pp, rank)] * (recipe.ranks > 1)
         family = self.family.model_copy(update=sharding.config)
         program = trace(family, layers, self.limits.page_size, rewrites, bool(self.adapters))
         adapters.check_all_used()
@@ -111,7 +111,7 @@ class _Model:
         self, manifest: Manifest, program: Program, layers: Layers, folder: Path, progress: Progress
     ) -> None:
         folder.mkdir(exist_ok=True)
-        sizes = {block: buckets(block.partition("-")[0], self.limits) for block in program.blocks}
+        sizes = {block: defaults.buckets(block.partition("-")[0], self.limits) for block in program.blocks}
         manifest.executors = {block: dict.fromkeys(sizes[block], self.executor) for block in program.blocks}
         manifest.weight_files = export.write_weights(
             progress.track(layers.weights.items(), description="Weights"), folder
@@ -131,9 +131,11 @@ class _Model:
 
     def draft(self, base: Path) -> "_Model":
         """It has this model's seats and pages, so it takes its limits."""
-        shared = self.recipe.model_dump(include={"executor", "tokenizer"}) | {"device": self.device}
+        shared = self.recipe.model_dump(include={"executor", "tokenizer"})
         limits = self.limits.model_dump(include={"max_batch_size", "max_step_tokens", "page_size"})
-        draft = _Model(Recipe.model_validate(shared | limits | {"model": self.recipe.draft}), base)
+        draft = _Model(
+            Recipe.model_validate(shared | limits | {"model": self.recipe.draft}), base, (self.device, self.executor)
+        )
         if isinstance(draft.family, Whisper) or draft.family.vocab_size != self.family.vocab_size:
             raise TidehornError(
                 f"The draft model must be a text model with {self.family.vocab_size} tokens, as its target has"
@@ -145,9 +147,10 @@ def build(recipe: Recipe, name: str, repository: Path, listed: bool = False) -> 
     """A `listed` recipe comes from models.toml, and its paths are relative to that file."""
     check_name(name)
     console = Console(stderr=True, markup=False, highlight=False)
-    console.print(f"Building {name} from {recipe.model} for {defaults.choose_target(recipe)[0]}")
+    target = defaults.choose_target(recipe)
+    console.print(f"Building {name} from {recipe.model} for {target[0]}")
     base = repository if listed else Path()
-    model = _Model(recipe, base)
+    model = _Model(recipe, base, target)
     draft = model.draft(base) if recipe.draft else None
     with staging.drafting(repository, name) as staged, Progress(console=console) as progress:
         manifest = model.write(name, folder := engine_folder(staged, name), listed, progress)

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,18 +27,12 @@ app = typer.Typer(
 REPOSITORY = Path("model_repository")
 Repository = Annotated[Path, Option(help="The model repository.")]
 Url = Annotated[str, Option(help="HOST:PORT for gRPC, or http://HOST:PORT.")]
+Lora = Annotated[str | None, Option(help="One of the adapters that the model was built with.")]
 
 
-def _limit(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Limits (the defaults suit the model and the device)")
-
-
-def _lossy(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Formats (faster and smaller, at some cost in accuracy)")
-
-
-def _feature(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Features")
+_limit = partial(Option, rich_help_panel="Limits (the defaults suit the model and the device)")
+_lossy = partial(Option, rich_help_panel="Formats (faster and smaller, at some cost in accuracy)")
+_feature = partial(Option, rich_help_panel="Features")
 
 
 def _port(name: str) -> Any:
@@ -56,30 +51,32 @@ def build(
     device: Annotated[str | None, Option(help="auto, cpu or cuda.")] = None,
     dtype: Annotated[str | None, Option(help="auto, float32, float16 or bfloat16.")] = None,
     executor: Annotated[str | None, Option(help="auto, tensorrt, onnxruntime or torch.")] = None,
-    quantize: Annotated[str | None, _lossy("int8 or int4 weights, or fp8 weights and activations.")] = None,
-    kv_cache: Annotated[str | None, _lossy("int8 or fp8 keys and values.")] = None,
-    state_dtype: Annotated[str | None, _lossy("float16 or bfloat16 for Mamba's state.")] = None,
+    quantize: Annotated[str | None, _lossy(help="int8 or int4 weights, or fp8 weights and activations.")] = None,
+    kv_cache: Annotated[str | None, _lossy(help="int8 or fp8 keys and values.")] = None,
+    state_dtype: Annotated[str | None, _lossy(help="float16 or bfloat16 for Mamba's state.")] = None,
     streaming: Annotated[
         bool | None, Option(help="Answer in pieces, which unary calls cannot take. The default for text models.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="A hub id or a folder, for a checkpoint without one.")] = None,
     chatglm_version: Annotated[int | None, Option(help="2 or 3, if the checkpoint's files do not tell.")] = None,
-    lora: Annotated[list[str] | None, _feature("NAME=PATH of a PEFT adapter. Repeat it for several.")] = None,
-    draft: Annotated[str | None, _feature("A small model with the same tokenizer, for speculative decoding.")] = None,
-    attention_window: Annotated[
-        list[int] | None, _feature("Tokens that a layer sees. Repeat it for layers in turn.")
+    lora: Annotated[list[str] | None, _feature(help="NAME=PATH of a PEFT adapter. Repeat it for several.")] = None,
+    draft: Annotated[
+        str | None, _feature(help="A small model with the same tokenizer, for speculative decoding.")
     ] = None,
-    sink_tokens: Annotated[int | None, _feature("First tokens that stay in view beyond the window.")] = None,
-    tp: Annotated[int | None, _feature("GPUs that share each layer.")] = None,
-    pp: Annotated[int | None, _feature("Stages that the layers are divided among.")] = None,
-    max_batch_size: Annotated[int | None, _limit("Sequences decoded at once, and rows in a request.")] = None,
-    max_input_length: Annotated[int | None, _limit("Tokens in a prompt.")] = None,
-    max_sequence_length: Annotated[int | None, _limit("Tokens in a prompt and its output together.")] = None,
-    max_step_tokens: Annotated[int | None, _limit("Tokens computed in one step.")] = None,
-    page_size: Annotated[int | None, _limit("Tokens in a page of keys and values.")] = None,
-    max_beam_width: Annotated[int | None, _limit("Beams in a search.")] = None,
-    max_queue_size: Annotated[int | None, _limit("Requests in a queue, past which one is refused.")] = None,
-    memory_budget: Annotated[str | None, _limit("Memory for weights and pools, such as 20GiB.")] = None,
+    attention_window: Annotated[
+        list[int] | None, _feature(help="Tokens that a layer sees. Repeat it for layers in turn.")
+    ] = None,
+    sink_tokens: Annotated[int | None, _feature(help="First tokens that stay in view beyond the window.")] = None,
+    tp: Annotated[int | None, _feature(help="GPUs that share each layer.")] = None,
+    pp: Annotated[int | None, _feature(help="Stages that the layers are divided among.")] = None,
+    max_batch_size: Annotated[int | None, _limit(help="Sequences decoded at once, and rows in a request.")] = None,
+    max_input_length: Annotated[int | None, _limit(help="Tokens in a prompt.")] = None,
+    max_sequence_length: Annotated[int | None, _limit(help="Tokens in a prompt and its output together.")] = None,
+    max_step_tokens: Annotated[int | None, _limit(help="Tokens computed in one step.")] = None,
+    page_size: Annotated[int | None, _limit(help="Tokens in a page of keys and values.")] = None,
+    max_beam_width: Annotated[int | None, _limit(help="Beams in a search.")] = None,
+    max_queue_size: Annotated[int | None, _limit(help="Requests in a queue, past which one is refused.")] = None,
+    memory_budget: Annotated[str | None, _limit(help="Memory for weights and pools, such as 20GiB.")] = None,
 ) -> None:
     """Build a checkpoint into a model repository."""
     from tidehorn_build.recipe import Recipe, read_listing
@@ -179,6 +176,7 @@ def transcribe(
     beam_width: Annotated[int, Option(min=1, max=2**31 - 1)] = 1,
     sequential: Annotated[bool, Option("--sequential", help="Give each window the text before it. Slower.")] = False,
     skip_silence: Annotated[bool, Option(help="Leave out what has no speech. Turn it off for songs.")] = True,
+    lora: Lora = None,
     jobs: Annotated[int, Option(help="Files in flight at once.", min=1)] = 16,
 ) -> None:
     """Print or save what is said in each file."""
@@ -192,7 +190,8 @@ def transcribe(
     work = batch.transcribe_files(
         names, url, model, kind, output_dir, jobs,
         language=language, task=task, prompt=prompt, beam_width=beam_width, sequential=sequential,
-        skip_silence=skip_silence, timestamps="word" if words else "none" if kind == "txt" else "segment",
+        lora_name=lora, skip_silence=skip_silence,
+        timestamps="word" if words else "none" if kind == "txt" else "segment",
     )  # fmt: skip
     raise typer.Exit(not asyncio.run(work))
 
@@ -210,13 +209,16 @@ def generate(
     max_tokens: Annotated[int, Option(min=1, max=2**31 - 1)] = 512,
     temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int | None, Option(min=0, max=2**64 - 1)] = None,
+    lora: Lora = None,
 ) -> None:
     """Stream a model's text to the terminal."""
     from tidehorn_client import Client
 
     given = _prompt(sys.stdin.read() if prompt == "-" else prompt, chat)
     with Client(url) as client:
-        for piece in client.stream(given, model, max_tokens=max_tokens, temperature=temperature, seed=seed):
+        for piece in client.stream(
+            given, model, max_tokens=max_tokens, temperature=temperature, seed=seed, lora_name=lora
+        ):
             print(printable(piece.text), end="", flush=True)
     print()
 

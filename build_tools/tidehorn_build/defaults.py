@@ -13,6 +13,7 @@ from tidehorn_build.recipe import Recipe
 
 EXECUTORS: dict[DeviceName, ExecutorName] = {"cuda": "tensorrt", "cpu": "onnxruntime"}
 USUAL_LENGTH = 32768  # more costs memory for each seat, so it has to be asked for
+ENCODER_BATCH = 8  # windows; the encoder's matrix products gain nothing from more
 
 
 def choose_target(recipe: Recipe) -> tuple[DeviceName, ExecutorName]:
@@ -72,3 +73,17 @@ def choose_limits(recipe: Recipe, family: Family, device: DeviceName) -> Limits:
     if limits.max_step_tokens < batch:
         raise TidehornError(f"max_step_tokens ({limits.max_step_tokens}) must be at least max_batch_size ({batch})")
     return limits
+
+
+def buckets(name: str, limits: Limits) -> list[int]:
+    """The sizes that a pass is compiled for. Each is an optimisation profile and a CUDA graph.
+
+    Under 64 tokens a block's time goes into reading its weights, so padding is nearly free and the sizes are sparse.
+    """
+    if name.startswith("encode"):
+        return [size for size in (1, 2, 4, ENCODER_BATCH) if size <= limits.max_batch_size]
+    if name == "head":
+        largest, sizes = limits.max_batch_size, [1, 16, *(64 << n for n in range(8))]
+    else:
+        largest, sizes = limits.max_step_tokens, [1, 16, 64, 96, *(m << n for n in range(7, 14) for m in (1, 2, 3))]
+    return sorted({size for size in sizes if size < largest} | {largest})

@@ -8,12 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ByteSize, Field, StrictBool, ValidationError, field_validator, model_validator
 
 from tidehorn.errors import TidehornError, explain
-from tidehorn.manifest import DeviceName, DtypeName, ExecutorName, Formats
-
-Count = Annotated[int, Field(gt=0, strict=True)]
+from tidehorn.manifest import Count, DeviceName, DtypeName, ExecutorName, Formats, Spread
 
 
-class Recipe(Formats, extra="forbid"):
+class Recipe(Formats, Spread, extra="forbid"):
     """A limit that is left out gets a default that suits the model and the device."""
 
     model: str = Field(min_length=1)
@@ -27,8 +25,6 @@ class Recipe(Formats, extra="forbid"):
     draft: str | None = Field(None, min_length=1)
     attention_window: list[Annotated[int, Field(ge=0, strict=True)]] = Field([])
     sink_tokens: int = Field(0, ge=0, le=16, strict=True)
-    tp: Count = 1
-    pp: Count = 1
     max_batch_size: Count | None = None
     max_input_length: Count | None = None
     max_sequence_length: Count | None = None

@@ -36,8 +36,9 @@ def build_listed(repository: Path) -> None:
     for name, recipe in read_listing(repository).items():
         if staging.is_built(repository, name):
             listing = Manifest.read(engine_folder(repository, name)).listing
-            # Compared as text, since the order of the adapters gives them their ids.
-            if listing is None or str(listing) == str(recipe.model_dump(exclude_defaults=True)):
+            wanted = recipe.model_dump(exclude_defaults=True)
+            # The order of the adapters gives them their ids.
+            if listing is None or (listing == wanted and list(listing.get("lora", ())) == list(recipe.lora)):
                 continue
         from tidehorn_build.build import build  # imports PyTorch, which a warm start does without
 

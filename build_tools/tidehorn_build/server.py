@@ -70,7 +70,7 @@ def _link_models(repository: Path, view: Path) -> None:
         (view / folder.name).symlink_to(folder)
 
 
-def _listens(address: str) -> bool:
+def listens(address: str) -> bool:
     host, _, port = address.rpartition(":")
     with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=1):
         return True
@@ -80,7 +80,7 @@ def _listens(address: str) -> bool:
 def _wait_until_ready(server: Server) -> None:
     while server.process.poll() is None:
         # Triton opens its ports one by one once every model has loaded, and exits if one does not.
-        if all(map(_listens, (server.grpc, server.http, server.metrics))) and server.process.poll() is None:
+        if all(map(listens, (server.grpc, server.http, server.metrics))) and server.process.poll() is None:
             return
         time.sleep(0.05)
     raise TidehornError("Triton stopped before it was ready. Its messages, above, say why.")

@@ -13,7 +13,7 @@ from tidehorn.mixers.base import Mixer, Stateful
 from tidehorn.models.family import TOKENS, Family
 from tidehorn.models.layers import Layers
 from tidehorn.operators import RECORDS, Record
-from tidehorn.program import ADAPTED, Block, BlockCall, Call, Pass, Program, Spec, State
+from tidehorn.program import ADAPTED, EXTRA, Block, BlockCall, Call, Pass, Program, Spec, State
 
 Rewrite = Callable[[str, list[Tensor], list[Record]], None]  # takes a pass's name and inputs, and changes its records
 
@@ -89,7 +89,7 @@ class _Tracer:
         if isinstance(mixer, Stateful):
             state = self.program.states[mixer.name] = mixer.state(self.page_size, *inputs)
             for key, entry in mixer.extras(state.entry, *inputs).items():
-                self.program.states[f"{mixer.name}:{key}"] = State(pool=state.pool, entry=entry)
+                self.program.states[mixer.name + EXTRA + key] = State(pool=state.pool, entry=entry)
         return _call(record, self.names)
 
     def _block(self, records: list[Record]) -> BlockCall:

@@ -68,7 +68,7 @@ def write_ensemble(repository: Path, manifest: Manifest) -> None:
         queue=manifest.limits.max_queue_size,
     )
     # Triton starts an engine on each GPU. One with several ranks starts the rest itself.
-    group: dict[str, Any] = {"kind": "KIND_GPU", "gpus": [0] * (manifest.tp * manifest.pp > 1)} if cuda else {}
+    group: dict[str, Any] = {"kind": "KIND_GPU", "gpus": [0] * (manifest.ranks > 1)} if cuda else {}
     write_stage(repository / f"{name}_engine", engine, rows, 1, manifest.streaming, **group)
     write_stage(repository / f"{name}_postprocess", last, rows, decoupled=manifest.streaming)  # two would reorder
 

@@ -18,7 +18,7 @@ def narrow(windows: list[int], sinks: int, name: str, inputs: list[Tensor], reco
         if isinstance(op, SelfAttention) and used[1] is not None
     ]
     if name.startswith("decode") and not layers:
-        raise TidehornError("attention_window needs a model with rotary attention: Llama, Mistral, Qwen2 or ChatGLM")
+        raise TidehornError("attention_window needs a model with rotary attention: Llama, Mistral, Qwen or ChatGLM")
     for (index, attention), window in zip(layers, cycle(windows)):
         if window:
             narrowed = replace(attention, window=min(window, attention.window or window), sinks=sinks)

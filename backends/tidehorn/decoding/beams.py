@@ -1,6 +1,10 @@
 """Beam search. Each step of a beam is a sequence that branches from its parent's state, in the shared batch."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from heapq import merge
+from math import isfinite
+from operator import itemgetter
 from typing import NamedTuple
 
 from tidehorn.decoding.decoder import Decoder
@@ -17,6 +21,11 @@ class Hypothesis(NamedTuple):
     logits: dict[int, Download]
 
 
+def _options(beam: Sequence) -> Iterator[tuple[float, Sequence, int, float]]:
+    total, numbers = sum(beam.log_probs), iter(beam.candidates)
+    return ((total + p, beam, int(token), p) for token, p in zip(numbers, numbers) if isfinite(p))
+
+
 async def beam_search(decoder: Decoder, root: Sequence, width: int, length_penalty: float = 1) -> list[Hypothesis]:
     """The best `width` endings of `root`, best first. Scores are log-probability / length ** penalty."""
     if width > decoder.max_beam_width:
@@ -28,19 +37,14 @@ async def beam_search(decoder: Decoder, root: Sequence, width: int, length_penal
         try:
             for length in range(1, sampling.max_tokens + 1):
                 await decoder.generate(*beams)
-                totals = [sum(beam.log_probs) for beam in beams]
-                options = [
-                    (total + log_prob, beam, token, log_prob)
-                    for beam, total in zip(beams, totals)
-                    for token, log_prob in beam.candidates
-                ]
-                options.sort(key=lambda option: -option[0])
+                options = merge(*map(_options, beams), key=itemgetter(0), reverse=True)
                 scale, parents, beams = length**length_penalty, beams, []
                 for rank, (total, parent, token, log_prob) in enumerate(options):
+                    if len(beams) == width or (rank >= width and length == sampling.max_tokens):
+                        break
                     stops = token in sampling.end_tokens
                     if not stops and length < sampling.max_tokens:
-                        if len(beams) < width:
-                            beams.append(parent.branch([token], log_prob))
+                        beams.append(parent.branch([token], log_prob))
                     elif rank < width:
                         output, log_probs = [*parent.output, token], [*parent.log_probs, log_prob]
                         reason = "stop" if stops else "length"

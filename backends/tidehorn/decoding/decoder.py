@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from math import isfinite
 
 from tidehorn.decoding.pool import Pool
@@ -18,12 +19,21 @@ from tidehorn.network import Network
 STUCK = "no token can be chosen: all are banned, the guide is too complex, or the model's dtype overflowed"
 
 
+@dataclass
+class _Wait:
+    """For some sequences to end. `asyncio.gather` would take more turns of the loop, and a branch would miss a step."""
+
+    left: int
+    over: asyncio.Future[None]
+
+
 class Decoder:
     def __init__(self, network: Network, rules: list[Rule]) -> None:
         limits, capacity = network.manifest.limits, network.capacity
         # Pages can be shared between requests only if they are all the state there is.
         reuse = all(state.pool == "pages" for state in network.program.states.values())
-        self.recurrent, reach = not reuse, network.program.reach
+        self.recurrent = any(state.pool == "seats" for state in network.program.states.values())
+        reach = network.program.reach
         self.scheduler = Scheduler(
             Pool(capacity.seats), Pool(capacity.pages), limits.page_size, limits.max_step_tokens, reuse,
             limits.max_batch_size, reach,
@@ -34,18 +44,19 @@ class Decoder:
         self.max_prompt_length = min(limits.max_input_length, self.max_length - 1)
         self.max_beam_width = min(limits.max_beam_width, capacity.seats)
         self._branches, self._reserving = asyncio.Semaphore(capacity.seats), asyncio.Lock()
-        self._ends: dict[Sequence, asyncio.Future[None]] = {}
+        self._ends: dict[Sequence, _Wait] = {}
         self._task: asyncio.Task[None] | None = None
 
     async def generate(self, *sequences: Sequence) -> None:
         """Decodes the sequences to their ends. Cancelling this frees what they hold."""
+        wait = _Wait(len(sequences), asyncio.get_running_loop().create_future())
         for sequence in sequences:
             self.scheduler.add(sequence)
-            self._ends[sequence] = asyncio.get_running_loop().create_future()
+            self._ends[sequence] = wait
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._run())
         try:
-            await asyncio.gather(*(self._ends[sequence] for sequence in sequences))
+            await wait.over
         finally:
             for sequence in sequences:
                 del self._ends[sequence]
@@ -104,11 +115,13 @@ class Decoder:
                     self.scheduler.end(sequence, "stop")
             except Exception as error:
                 self._fail([sequence], f"its output could not be passed on: {error}")
-            if sequence.finish_reason and not self._ends[sequence].done():
-                self._ends[sequence].set_result(None)
+            if sequence.finish_reason and not (wait := self._ends[sequence]).over.done():
+                wait.left -= 1
+                if not wait.left:
+                    wait.over.set_result(None)
 
     def _fail(self, sequences: Iterable[Sequence], message: str) -> None:
         for sequence in sequences:
-            if not sequence.finish_reason and not self._ends[sequence].done():
-                self._ends[sequence].set_exception(TidehornError(message))
+            if not sequence.finish_reason and not self._ends[sequence].over.done():
+                self._ends[sequence].over.set_exception(TidehornError(message))
             self.scheduler.end(sequence, "error")

@@ -10,14 +10,14 @@ from torch import Tensor
 from tidehorn.decoding.layout import Layout
 from tidehorn.decoding.scheduler import Step
 from tidehorn.network import Network, Tap
-from tidehorn.program import ADAPTED, bucket_for, buckets
+from tidehorn.program import ADAPTED, bucket_for
 
 
 class Order(NamedTuple):
     """A step, with nothing in it that cannot be sent to another process."""
 
     layout: NDArray[np.int32]
-    copies: dict[str, list[tuple[int, int]]]
+    copies: dict[str, dict[int, int]]
     graph: tuple[str, int, bool]  # the pass, its bucket, and whether there are chunks
 
 
@@ -25,7 +25,7 @@ class Forward:
     def __init__(self, network: Network) -> None:
         self.network, self.device = network, network.device
         limits, seats = network.manifest.limits, network.capacity.seats
-        self.sizes, self.max_rows = buckets("decode", limits), limits.max_batch_size
+        self.sizes, self.max_rows = network.sizes("decode"), limits.max_batch_size
         max_pages = seats * -(-limits.max_sequence_length // limits.page_size)
         self.layout = Layout(self.device, limits.max_step_tokens, self.max_rows, max_pages, limits.page_size)
         self.history = self.device.zeros(seats + 1, limits.max_sequence_length + 1, dtype=torch.int32)
@@ -46,9 +46,7 @@ class Forward:
     def obey(self, order: Order, tap: Tap | None = None) -> Tensor | None:
         """A graph has no place for a call. So a `tap` takes none, and then every token's output is returned."""
         for pool, pairs in order.copies.items():
-            # A branch that was preempted at once may have left its entry to another, whose copy is the later.
-            latest = {target: (source, target) for source, target in pairs}
-            self.network.copy_entries(pool, *self.device.upload(np.array(list(latest.values()))).T)
+            self.network.copy_entries(pool, *self.device.upload(np.array(list(pairs.items()))).T)
         self.layout.write(order.layout)
         if tap:
             return self._run(*order.graph, tap)

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence as Listing
 from functools import cache, lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import llguidance
 import numpy as np
 import torch
 from llguidance import LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tidehorn.decoding.rules import BANNED
 from tidehorn.decoding.scheduler import Row
+from tidehorn.decoding.sequence import GuideType
 from tidehorn.errors import RequestError
 
-GuideType = Literal["json", "json_schema", "regex", "ebnf_grammar"]
 _threads = cache(llguidance.LLExecutor)
 
 
@@ -63,11 +63,7 @@ class Guides:
     def _compile(self, kind: GuideType, source: str) -> Guide:
         try:
             if kind.startswith("json"):  # spacing is fixed, since a small model may write nothing but spaces
-                spacing: Any = {
-                    "whitespace_flexible": False,
-                    "item_separator": ", ",
-                    "key_separator": ": ",
-                }
+                spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
                 grammar = LLMatcher.grammar_from_json_schema(
                     '{"type": "object"}' if kind == "json" else source, spacing
                 )
@@ -81,19 +77,26 @@ class Guides:
         return Guide(matcher)
 
 
-def allowed_tokens(rows: Listing[Row], words: int) -> NDArray[np.int32]:
-    """[rows, words]: a bit for each token. A guide that has failed allows none, which fails its sequence."""
-    allowed, matchers = np.full((len(rows), words), -1, np.int32), []
+def mark_allowed(rows: Listing[Row], allowed: NDArray[np.int32]) -> None:
+    """Fills [rows, words] with a bit for each token. A guide that has failed allows none, which fails its sequence."""
+    matchers, news = [], []
     for index, (sequence, position, length) in enumerate(rows):
-        if sequence.guide and not sequence.finish_reason:
-            tokens, start = sequence.tokens, sequence.prompt_length
-            guide = sequence.guide.advance(tokens, start, len(tokens) - sequence.drafted)
-            own = guide.copy().advance(tokens, start, position + length) if sequence.drafted else guide
-            matchers.append((own.matcher, index))
+        guide, tokens, start = sequence.guide, sequence.tokens, sequence.prompt_length
+        if not guide or sequence.finish_reason:
+            allowed[index] = -1
+            continue
+        if sequence.drafted:
+            guide = guide.advance(tokens, start, len(tokens) - sequence.drafted).copy()
+        end = position + length
+        if start + guide.advance(tokens, start, end - 1).read < end:  # the last tokens are read together, in threads
+            news.append((guide.matcher, tokens[end - 1]))
+            guide.read += 1
+        matchers.append((guide.matcher, index))
+    if news:
+        consume_token_par(_threads(), news)
     if matchers:
         fill_next_token_bitmask_par(_threads(), matchers, allowed)
         allowed[[index for matcher, index in matchers if matcher.is_error()]] = 0
-    return allowed
 
 
 def ban_others(logits: Tensor, allowed: Tensor) -> None:

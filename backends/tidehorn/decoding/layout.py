@@ -41,7 +41,7 @@ class Layout:
     def describe(self, step: Step) -> NDArray[np.int32]:
         rows = step.rows
         pages = np.fromiter(chain.from_iterable(row.sequence.pages for row in rows), np.int32)
-        firsts = dict(zip((row.sequence for row in rows), accumulate((row.length for row in rows), initial=0)))
+        firsts = dict(zip((row.sequence for row in rows), step.firsts))
         page_lists = accumulate((len(row.sequence.pages) for row in rows), initial=0)
         spans = [
             (firsts[sequence], length, position, sequence.seat, sequence.source, page_list, 0)

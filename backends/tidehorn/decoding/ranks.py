@@ -31,8 +31,8 @@ def _join(manifest: Manifest, rank: int, meeting: str) -> None:
     for library in "GLOO", "NCCL":
         os.environ[f"{library}_SOCKET_IFNAME"] = "lo"  # the ranks share a machine, and nothing else may reach them
     backend = "nccl" if manifest.device == "cuda" else "gloo"
-    store = distributed.FileStore(f"{meeting}/store", manifest.tp * manifest.pp)
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=manifest.tp * manifest.pp)
+    store = distributed.FileStore(f"{meeting}/store", manifest.ranks)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=manifest.ranks)
     STAGE[:] = [distributed.new_subgroups(manifest.tp)[0]]
 
 
@@ -49,7 +49,7 @@ class Followers:
     def __init__(self, network: Network) -> None:
         self.lines: list[Connection] = []
         self.fault, manifest = "", network.manifest
-        if (count := manifest.tp * manifest.pp) == 1:
+        if (count := manifest.ranks) == 1:
             return
         if network.device.cuda and torch.cuda.device_count() < count:
             raise TidehornError(

@@ -4,7 +4,7 @@ Every seat's tokens are kept on the device, and a step reads its inputs from the
 without knowing what the one before it chose.
 """
 
-from itertools import accumulate
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from tidehorn.decoding.forward import Forward
 from tidehorn.decoding.ranks import Followers
 from tidehorn.decoding.rules import Rows, Rule
 from tidehorn.decoding.scheduler import Step
-from tidehorn.decoding.sequence import Sequence
+from tidehorn.decoding.sequence import Sampling, Sequence
 from tidehorn.device import Download
 from tidehorn.network import Network
-from tidehorn.program import BlockCall, bucket_for, buckets
+from tidehorn.program import BlockCall, bucket_for
 
 
 class Runner:
@@ -29,12 +29,13 @@ class Runner:
         limits, seats = network.manifest.limits, network.capacity.seats
         self.followers = Followers(network)
         self.forward = Forward(network)
-        self.history, self.row_sizes, max_rows = self.forward.history, buckets("head", limits), limits.max_batch_size
+        self.history, self.row_sizes, max_rows = self.forward.history, network.sizes("head"), limits.max_batch_size
 
         # Each seat's settings, for the choice and for each rule. FP64 holds token ids and 32-bit keys exactly.
         self._choices = device.zeros(seats + 1, choice.WIDTH, dtype=torch.float64)
         self._settings = [device.zeros(seats + 1, rule.width, dtype=torch.float64) for rule in rules]
         self._users: list[set[int]] = [set() for _ in rules]  # the seats whose settings are not zeros
+        self._samplings: dict[int, Sampling | None] = {}  # by seat
 
         [head] = network.program.passes["head"].stages
         assert isinstance(head, BlockCall)
@@ -62,19 +63,18 @@ class Runner:
     def start(self, step: Step) -> None:
         """Launches the step as far as its logits."""
         if step.admitted:
-            self._admit(step.admitted)
+            self._admit(step.admitted, step.copies.get("seats", {}))
         order = self.forward.order(step)
-        firsts = accumulate((row.length for row in step.rows), initial=0)
         watched = [  # the rows in a prompt that wants to be shown, and where their tokens are
             (sequence, position, slice(first, first + min(length, sequence.prompt_length - position)))
-            for (sequence, position, length), first in (zip(step.rows, firsts) if step.special else ())
+            for (sequence, position, length), first in (zip(step.rows, step.firsts) if step.special else ())
             if position < sequence.prompt_length and (sequence.tap or sequence.sampling.context_logits)
         ]
 
-        def show(name: str, values: Tensor) -> None:
+        def show(name: str, given: Tensor, made: Tensor) -> None:
             for sequence, position, tokens in watched:
                 if sequence.tap:
-                    sequence.tap(name, position, values[tokens])
+                    sequence.tap(name, position, given[tokens], made[tokens])
 
         with self.followers.obeying(order):
             hidden = self.forward.obey(order, show if watched else None)
@@ -96,8 +96,9 @@ class Runner:
                 if users and not users.isdisjoint(row.sequence.seat for row in step.choosing):
                     device.launch(self._apply_rule, size, index)
             if any(sequence.guide for sequence in step.special):
-                allowed = guides.allowed_tokens(step.choosing, self._allowed.shape[1])
-                self._allowed[: len(allowed)].copy_(device.stage(allowed), non_blocking=True)
+                allowed = device.staging(self._allowed[: len(step.choosing)])
+                guides.mark_allowed(step.choosing, allowed.numpy())
+                self._allowed[: len(allowed)].copy_(allowed, non_blocking=True)
                 device.launch(self._apply_guides, size)
             device.launch(self._choose, size)
             if ranked:
@@ -107,22 +108,36 @@ class Runner:
     def _size(self, step: Step) -> int:
         return bucket_for(len(step.choosing), self.row_sizes) if self.device.tuned else len(step.choosing)
 
-    def _admit(self, sequences: list[Sequence]) -> None:
-        upload, stride = self.device.upload, self.history.stride(0)
-        seats = [sequence.seat for sequence in sequences]
-        index = upload(np.array(seats))
-        self._choices[index] = upload(np.array([choice.settings(one.sampling) for one in sequences], np.float64))
+    def _admit(self, sequences: dict[Sequence, int], copies: dict[int, int]) -> None:
+        upload, seats = self.device.upload, [sequence.seat for sequence in sequences]
+        self._set_rules(seats, [sequence.sampling for sequence in sequences])
+        if copies:
+            targets, sources = upload(np.array(list(copies.items()))).T
+            filled = self.history[:, : max(sequences.values())]
+            filled[targets] = filled[sources]
+        news = [sequence.tokens[start:] for sequence, start in sequences.items()]
+        counts = np.fromiter(map(len, news), int)
+        starts = np.array(seats) * self.history.stride(0) + list(sequences.values())
+        places = np.repeat(starts + counts - counts.cumsum(), counts) + np.arange(counts.sum())
+        self.history.view(-1)[upload(places)] = upload(np.fromiter(chain.from_iterable(news), np.int32))
+
+    def _set_rules(self, seats: list[int], samplings: list[Sampling]) -> None:
+        """Branches share their sampling, and mostly take over a seat that has it already."""
+        changed = {seat: own for seat, own in zip(seats, samplings) if self._samplings.get(seat) is not own}
+        if not changed:
+            return
+        self._samplings |= dict.fromkeys(changed)  # until all is written, in case that fails
+        index = self.device.upload(np.array(list(changed)))
+        self._choices[index] = self.device.upload(np.array(list(map(choice.settings, changed.values())), np.float64))
         for rule, table, users in zip(self.rules, self._settings, self._users):
-            given = [rule.settings(sequence.sampling) for sequence in sequences]
-            if any(given) or not users.isdisjoint(seats):
-                settings = np.zeros((len(seats), rule.width))
-                for seat, numbers, own in zip(seats, settings, given):
+            given = list(map(rule.settings, changed.values()))
+            if any(given) or not users.isdisjoint(changed):
+                settings = np.zeros((len(changed), rule.width))
+                for seat, numbers, own in zip(changed, settings, given):
                     numbers[: len(own)] = own
                     (users.add if own else users.discard)(seat)
-                table[index] = upload(settings)
-        places = np.concatenate([sequence.seat * stride + np.arange(len(sequence.tokens)) for sequence in sequences])
-        tokens = np.concatenate([sequence.tokens for sequence in sequences], dtype=np.int32)
-        self.history.view(-1)[upload(places)] = upload(tokens)
+                table[index] = self.device.upload(settings)
+        self._samplings |= changed
 
     def _keep_context_logits(self, sequence: Sequence, position: int, hidden: Tensor) -> None:
         for run in hidden.split(self.row_sizes[-1]):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
-from math import isfinite
+from itertools import accumulate
 from typing import NamedTuple
 
 from tidehorn.decoding.pool import Pool
@@ -31,17 +31,21 @@ class Row(NamedTuple):
 class Step:
     singles: list[Row] = field(default_factory=list)
     chunks: list[Row] = field(default_factory=list)
-    choosing: list[Row] = field(
-        default_factory=list
-    )  # each ends where a token is chosen: at its sequence's end, or a draft
-    admitted: list[Sequence] = field(default_factory=list)  # whose tokens and settings the device has yet to learn
-    copies: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # by pool: (from, to), before it runs
+    choosing: list[Row] = field(default_factory=list)  # each ends where a token is chosen
+    admitted: dict[Sequence, int] = field(default_factory=dict)  # and how many of its tokens a copy brings its seat
+    # By pool, the source of each target. A branch that is preempted at once may leave its target to a later copy.
+    copies: dict[str, dict[int, int]] = field(default_factory=dict)
     tokens: int = 0
 
     @cached_property
     def rows(self) -> list[Row]:
         """In the order of their tokens, once the step is scheduled."""
         return self.singles + self.chunks
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Where each row's tokens start."""
+        return list(accumulate((row.length for row in self.rows), initial=0))
 
     @cached_property
     def special(self) -> list[Sequence]:
@@ -97,7 +101,6 @@ class Scheduler:
             sequence = self.waiting.popleft()
             sequence.parent = None
             self.running.append(sequence)
-            step.admitted.append(sequence)
             self._advance(sequence, step)
         if self.parked and not self.running and any(one.is_branch for one in self.waiting):
             self._unseat(self.parked[0])  # the parked wait for a branch that waits for their room
@@ -121,7 +124,7 @@ class Scheduler:
                 self._offer_pages(sequence)
             grown.append(sequence)
             if sequence.sampling.branching:
-                sequence.candidates = [(int(token), p) for token, p in zip(result[2::2], result[3::2]) if isfinite(p)]
+                sequence.candidates = result[2:]
                 self.end(sequence, "branch")
             elif reason := sequence.add(int(result[0]), result[1]):
                 self.end(sequence, reason)
@@ -187,24 +190,25 @@ class Scheduler:
         sequence.pages = self.pages.fork(reused) + self.pages.allocate(0 if self.reach.window else missing)
         sequence.computed = len(reused) * self.page_size
         del sequence.page_keys[len(reused) :]
+        step.admitted[sequence] = 0
         return True
 
     def _inherit(self, child: Sequence, parent: Sequence, step: Step) -> bool:
         """Shares the parent's pages, and copies its seat and any part-full page. The last child takes them over."""
         if not self.pages.available or not (self.seats.available or parent.children == 1):
             return False
-        child.pages, child.computed = self.pages.fork(parent.pages), parent.computed
+        child.computed = step.admitted[child] = parent.computed
         child.page_keys = parent.page_keys.copy()
         parent.children -= 1
         if parent.children:
-            [child.seat] = self.seats.allocate(1)
-            step.copies.setdefault("seats", []).append((parent.seat, child.seat))
+            [child.seat], child.pages = self.seats.allocate(1), self.pages.fork(parent.pages)
+            step.copies.setdefault("seats", {})[child.seat] = parent.seat
         else:
-            [child.seat] = self.seats.fork([parent.seat])
+            child.seat, child.pages, parent.seat, parent.pages = parent.seat, parent.pages, 0, []
             self._unseat(parent)
         if child.computed % self.page_size and self.pages.holders(shared := child.pages[-1]) > 1:
             child.pages[-1:] = self.pages.allocate(1)
-            step.copies.setdefault("pages", []).append((shared, child.pages[-1]))
+            step.copies.setdefault("pages", {})[child.pages[-1]] = shared
             self.pages.free([shared])
         return True
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from tidehorn.decoding.guides import Guide
@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 
 MAX_END_TOKENS, MAX_BIASES, MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 16, 300, 128, 16
 MAX_DRAFT = 15  # tokens
+GuideType = Literal["json", "json_schema", "regex", "ebnf_grammar"]
+# Is shown a named mixer's work on a run of the prompt: its name, the run's position, its first input and its output.
+PromptTap = Callable[[str, int, Any, Any], None]
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,7 @@ class Sequence:
     sampling: Sampling
     source: int = 0
     listener: Callable[["Sequence"], bool] | None = None  # is told of each token, and may end the sequence there
-    tap: Callable[[str, int, Any], None] | None = (
-        None  # is shown what `Network.run` shows, of its prompt, and the position
-    )
+    tap: PromptTap | None = None
     parent: "Sequence | None" = None  # whose state it will start from, if that is still there
     log_probs: list[float] = field(default_factory=list)
     guide: "Guide | None" = None
@@ -51,7 +52,7 @@ class Sequence:
 
     # Set by the scheduler.
     finish_reason: str = ""  # "stop", "length" or "branch", or "error" and "cancelled" when ended from outside
-    candidates: list[tuple[int, float]] = field(default_factory=list)  # token and log-probability, likeliest first
+    candidates: list[float] = field(default_factory=list)  # token, log-probability, and so on, likeliest first
     picks: dict[int, tuple[int, float]] = field(default_factory=dict)  # the choice for each place, if it branches
     seat: int = 0
     pages: list[int] = field(default_factory=list)

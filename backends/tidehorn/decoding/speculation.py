@@ -28,24 +28,22 @@ def _right(path: Sequence) -> int:
     return next((n for n in range(path.drafted) if path.picks[start + n][0] != path.tokens[start + n]), path.drafted)
 
 
-async def speculate(decoder: Decoder, sequence: Sequence, draft: Drafter, most: int, tally: Counter[str]) -> None:
-    """Does to `sequence` what `decoder.generate` would. `tally` counts steps, and drafted and accepted tokens."""
+async def speculate(decoder: Decoder, sequence: Sequence, draft: Drafter, most: int, counts: Counter[str]) -> None:
+    """Does to `sequence` what `decoder.generate` would. `counts` gains the drafted and the accepted tokens."""
     scheduler = decoder.scheduler
     # Each choice takes a row of the head, and a recurrent model needs a second seat.
     seats = min(1 + decoder.recurrent, scheduler.seats.size)
     most = min(most, scheduler.max_choices - 1) if seats > decoder.recurrent else 0
     sampling = replace(sequence.sampling, branching=True, ranked=False)
-    parents, paths = (
-        list[Sequence](),
-        [Sequence(list(sequence.tokens), sampling, tap=sequence.tap, guide=sequence.guide)],
-    )
+    parents: list[Sequence] = []
+    paths = [Sequence(list(sequence.tokens), sampling, tap=sequence.tap, guide=sequence.guide)]
     async with decoder.reserved(seats):
         try:
             while True:
                 await decoder.generate(*paths)
                 best, start = max(paths, key=_right), len(sequence.tokens)
                 right = _right(best)
-                tally.update(steps=1, drafted=best.drafted, accepted=right)
+                counts.update(drafted_tokens=best.drafted, accepted_tokens=right)
                 sequence.logits = best.logits
                 for token, log_prob in map(best.picks.__getitem__, range(start, start + right + 1)):
                     if not isfinite(log_prob):

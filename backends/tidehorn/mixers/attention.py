@@ -75,6 +75,10 @@ class SelfAttention(Cached):
     def state(self, page_size: int, qkv: Tensor, rotary: Tensor | None) -> State:
         return State(pool="pages", entry=self.entry(qkv, self.kv_heads, page_size, self._split(qkv).shape[2]))
 
+    def _near_sinks(self, batch: Batch) -> Tensor:
+        """The positions from which the queries see the sinks."""
+        return batch.positions.clamp(max=self.window + self.sinks - 1)
+
     def _turn(self, positions: Tensor, qkv: Tensor, rotary: Tensor | None, dim: int) -> tuple[Tensor, ...]:
         """The queries, and the keys and values."""
         if rotary is not None:
@@ -90,7 +94,7 @@ class SelfAttention(Cached):
         if cache.is_cpu and cache.dtype == torch.float32 and not self.sinks:
             spans = attend_singles(batch, cache, queries, self.window, mixed)
         if self.sinks:  # a query gets a second half, which is turned for the sinks and meets only their keys
-            near = self._turn(batch.positions.clamp(max=self.window + self.sinks - 1), qkv, rotary, dim)[0]
+            near = self._turn(self._near_sinks(batch), qkv, rotary, dim)[0]
             queries = torch.cat([queries, near], 2) * 2**0.5
         for span in spans:
             end, start = span.position + span.length, max(0, span.position + 1 - self.window) if self.window else 0
@@ -113,7 +117,7 @@ class SelfAttention(Cached):
         queries = cache_kernel.store(self._split(qkv), kept, batch.cells, batch.positions, rotary, self.interleaved)
         near = None
         if self.sinks:  # turned again, with the keys and values sent to the page for padding
-            capped, nowhere = batch.positions.clamp(max=self.window + self.sinks - 1), torch.zeros_like(batch.cells)
+            capped, nowhere = self._near_sinks(batch), torch.zeros_like(batch.cells)
             near = cache_kernel.store(self._split(qkv), kept, nowhere, capped, rotary, self.interleaved)
         return attention_kernel.attend(batch, kept, queries, True, self.window, self.sinks, near)
 

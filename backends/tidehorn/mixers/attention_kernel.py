@@ -15,6 +15,8 @@ from tidehorn.overlap import OVERLAP
 
 # A few single tokens cannot fill the GPU, so their keys are split among up to MAX_SPLITS programs each.
 PROGRAMS, MAX_SPLITS = 1024, 32
+TILED = None
+TOKENS = tl.constexpr(TILE)
 LIFT = tl.constexpr(64.0)  # keeps a weight times its value's scale clear of FP16's underflow, and cannot overflow
 
 
@@ -26,7 +28,7 @@ def _attend(
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SINGLE: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program's BLOCK_M queries share their keys: the heads of one group for a single, else one head of a tile."""
+    """A program's BLOCK_M queries share their keys: a group's heads for a single, else one or two heads of a tile."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     first, length, position, _seat, source, page_list, _skipped = read_span(spans, tl.program_id(1))
     if length == 0:
@@ -37,11 +39,12 @@ def _attend(
         kv_head = tl.program_id(0)
         head, offset, live = kv_head * GROUP + lane, lane * 0, lane < GROUP
     else:
-        kv_head = tl.program_id(0) // GROUP
-        head, offset, live = tl.program_id(0) + lane * 0, lane, lane < length
+        kv_head = tl.program_id(0) * (BLOCK_M // TOKENS) // GROUP
+        head, offset = tl.program_id(0) * (BLOCK_M // TOKENS) + lane // TOKENS, lane % TOKENS
+        live = offset < length
     used = live[:, None] & (channel < DIM)
 
-    end = position + tl.minimum(length, BLOCK_M) if CAUSAL else PAGE
+    end = position + tl.minimum(length, TOKENS) if CAUSAL else PAGE
     oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0  # the pages before it may be gone
     begin = oldest // BLOCK_N * BLOCK_N
     share = tl.cdiv(tl.cdiv(end - begin, tl.num_programs(2)), 2 * BLOCK_N) * (2 * BLOCK_N)
@@ -163,6 +166,7 @@ def attend(
     # ones are faster, since each warp repeats the work on the scores.
     keys = max(16, min(64, 16384 // (block_d * queries.itemsize)))
     usual, crowded = (keys, 4, 3), (32, 1, 2) if causal else (2 * keys, 2, 3)
+    paired, tiled = TILED or (1, usual)
     for spans, single, block_m, grid, (block_n, warps, stages) in (
         (
             batch.singles,
@@ -171,7 +175,7 @@ def attend(
             (kv_heads, rows, splits),
             crowded if splits == 1 and queries.itemsize == 2 else usual,
         ),
-        (batch.tiles, False, TILE, (heads, len(batch.tiles), 1), usual),
+        (batch.tiles, False, TILE * paired, (heads // paired, len(batch.tiles), 1), tiled),
     ):
         if len(spans):
             _attend[grid](

@@ -21,7 +21,10 @@ def _store(
     """One program takes BLOCK_H heads of a token, which share its angles. Unturned queries stay where they are."""
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     head = (Q_HEADS if PAIRS == 0 else 0) + tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    live, cached = (head < Q_HEADS + 2 * KV_HEADS) & (channel < DIM), (head >= Q_HEADS) & (head < Q_HEADS + 2 * KV_HEADS)
+    live, cached = (
+        (head < Q_HEADS + 2 * KV_HEADS) & (channel < DIM),
+        (head >= Q_HEADS) & (head < Q_HEADS + 2 * KV_HEADS),
+    )
     row = heads + (token * (Q_HEADS + 2 * KV_HEADS) + head) * DIM
     follow()
     cell = tl.load(cells + token).to(tl.int64)
@@ -35,7 +38,10 @@ def _store(
             even, odd = x.reshape(BLOCK_H, BLOCK_D // 2, 2).split()
             turned = tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(BLOCK_H, BLOCK_D)
         else:
-            cos, sin = tl.load(angles + channel % PAIRS, turns, 1.0), tl.load(angles + PAIRS + channel % PAIRS, turns, 0.0)
+            cos, sin = (
+                tl.load(angles + channel % PAIRS, turns, 1.0),
+                tl.load(angles + PAIRS + channel % PAIRS, turns, 0.0),
+            )
             partner = tl.load(row + (channel + PAIRS) % (2 * PAIRS), live & turns, 0.0)
             turned = x * cos + partner * tl.where(channel < PAIRS, -sin, sin)
         x = tl.where(head < Q_HEADS + KV_HEADS, turned.to(x.dtype), x)

@@ -36,7 +36,9 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _step(projected: tl.tensor, dt_bias: tl.tensor, token: tl.tensor, head: tl.tensor, there: tl.tensor, S: tl.tuple) -> Any:
+def _step(
+    projected: tl.tensor, dt_bias: tl.tensor, token: tl.tensor, head: tl.tensor, there: tl.tensor, S: tl.tuple
+) -> Any:
     raw = tl.load(projected + (token + 1) * S.stride - S.heads + head, there, 0.0)
     step = softplus(raw + tl.load(dt_bias + head))
     return tl.where(there, tl.minimum(tl.maximum(step, S.least), S.most), 0.0)
@@ -186,7 +188,9 @@ def _read_single(
             offset, slot = start + tl.arange(0, PLACES), tl.arange(0, S.block_n)[None, :]
             part = states + ((seat * S.heads + tl.program_id(0)) * S.dim + offset[:, None]) * S.size + slot
             inside = (offset[:, None] < S.dim) & (slot < S.size)
-            x = tl.load(places[:, None] + tl.program_id(0) * S.dim + offset, (step > 0)[:, None] & (offset < S.dim), 0.0)
+            x = tl.load(
+                places[:, None] + tl.program_id(0) * S.dim + offset, (step > 0)[:, None] & (offset < S.dim), 0.0
+            )
             folded = _fold(tl.load(part, inside & (position > 0), 0.0).to(tl.float32), shares, fade, x, b)
             tl.store(part, folded.to(states.dtype.element_ty), inside)
     elif position == 0:

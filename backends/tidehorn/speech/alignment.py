@@ -47,7 +47,7 @@ def _is_punctuation(text: str) -> bool:
 class Aligner:
     def __init__(self, network: Network, decoder: Decoder, vocabulary: Vocabulary) -> None:
         self.network, self.decoder, self.vocabulary = network, decoder, vocabulary
-        layers = [name for name, state in network.program.states.items() if state.pool == "sources" and ":" not in name]
+        layers = list(network.program.kept_in("sources"))
         heads = defaultdict(list)
         for layer, head in vocabulary.speech.alignment_heads:
             heads[layers[layer]].append(head)
@@ -78,7 +78,7 @@ class Aligner:
     async def _attention(self, tokens: list[int], source: int, adapter: int, frames: int) -> NDArray[np.float32]:
         queries: dict[str, Tensor] = {}
 
-        def keep(name: str, position: int, inputs: Tensor) -> None:
+        def keep(name: str, position: int, inputs: Tensor, outputs: Tensor) -> None:
             if name in self.heads:
                 whole = queries.setdefault(name, inputs.new_empty(len(tokens), inputs.shape[1]))
                 whole[position : position + len(inputs)] = inputs

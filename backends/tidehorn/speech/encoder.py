@@ -10,7 +10,7 @@ import torch
 
 from tidehorn.decoding.pool import Pool
 from tidehorn.network import Network
-from tidehorn.program import ADAPTED, buckets
+from tidehorn.program import ADAPTED
 from tidehorn.speech import WINDOW_SAMPLES
 from tidehorn.speech.audio import Samples
 
@@ -21,7 +21,7 @@ class Encoder:
         self.pool = Pool(network.capacity.sources)
         self._vacancies, self.waiting = asyncio.Semaphore(self.pool.size), 0
         # Batches save nothing on the CPU, where they would only hold up decoding.
-        self._sizes = buckets("encode", network.manifest.limits) if self.device.tuned else [1]
+        self._sizes = network.sizes("encode") if self.device.tuned else [1]
         self.batch = self._sizes[-1]
         self._samples = self.device.zeros(self.batch, WINDOW_SAMPLES, dtype=torch.int16)
         self._sources = self.device.zeros(self.batch, dtype=torch.int32)
@@ -61,7 +61,7 @@ class Encoder:
             size = max(size for size in self._sizes if size <= len(queue))
             windows, numbers, futures = zip(*(queue.popleft() for _ in range(size)))
             try:
-                padded = torch.empty(size, WINDOW_SAMPLES, dtype=torch.int16, pin_memory=self.device.cuda)
+                padded = self.device.staging(self._samples[:size])
                 for row, window in zip(padded.numpy(), windows):
                     row[: len(window)], row[len(window) :] = window, 0
                 self._samples[:size].copy_(padded, non_blocking=True)

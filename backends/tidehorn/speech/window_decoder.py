@@ -54,7 +54,7 @@ class WindowDecoder:
             await self.decoder.generate(sequence)
         finally:
             self.decoder.scheduler.release([sequence])
-        token, log_prob = sequence.candidates[0]
+        token, log_prob = sequence.candidates[:2]
         return token == self.vocabulary.no_speech and exp(log_prob) > MOST_NO_SPEECH
 
     def _prompt(self, job: Job) -> list[int]:

@@ -14,8 +14,8 @@ class Detokenizer:
         self._text = ""
         self.stopped = False
 
-    def push(self, token: int) -> None:
-        self._extend(self._decode(self.spell(token)))
+    def push(self, *tokens: int) -> None:
+        self._extend(self._decode(b"".join(map(self.spell, tokens))))
 
     def _extend(self, new: str) -> None:
         while new and self._trim:

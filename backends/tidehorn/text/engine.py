@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -24,8 +23,8 @@ from tidehorn.network import Network
 from tidehorn.program import Call
 from tidehorn.tally import Tally
 from tidehorn.text import logits
-from tidehorn.text.detokenizer import Detokenizer
 from tidehorn.text.job import Job, Piece
+from tidehorn.text.output import Output
 from tidehorn.text.virtual import embed_virtual
 from tidehorn.text.vocabulary import Vocabulary
 
@@ -38,37 +37,6 @@ def _pause(streams: int) -> float:
     return 0.04 * (streams / 64) ** 1.25
 
 
-class Output:
-    """One sequence's output, cut into pieces on demand. An end token is not part of it."""
-
-    def __init__(self, job: Job, vocabulary: Vocabulary, end_tokens: tuple[int, ...]) -> None:
-        self.job, self.end_tokens = job, end_tokens
-        self.text = Detokenizer(vocabulary.spell, job.stop_words, vocabulary.reply_trim if job.chat else "")
-        self.echo, self.tokens = job.echo, [] if job.exclude_input_in_output else list(job.tokens)
-        self.log_probs: list[float] = []
-        self.total, self.count = 0.0, 0
-
-    def add(self, token: int, log_prob: float) -> None:
-        if not self.text.stopped and token not in self.end_tokens:
-            self.text.push(token)
-            self.tokens.append(token)
-            self.log_probs.append(log_prob)
-            self.total += log_prob
-            self.count += 1
-
-    def take(self, finish_reason: str = "") -> Piece:
-        piece = Piece(
-            text=self.echo + self.text.take(last=bool(finish_reason)),
-            tokens=self.tokens,
-            count=len(self.log_probs),
-            log_probs=self.log_probs if self.job.return_log_probs else [],
-            cum_log_prob=self.total,
-            finish_reason="stop" if self.text.stopped else finish_reason,
-        )
-        self.echo, self.tokens, self.log_probs = "", [], []
-        return piece
-
-
 class TextEngine:
     def __init__(self, network: Network) -> None:
         self.manifest = network.manifest
@@ -79,7 +47,6 @@ class TextEngine:
         self.guides = Guides(spellings, self.end_tokens) if self.end_tokens else None
         rules: list[Rule] = [Penalties(), Bias(), BadWords(), MinTokens()]
         self.decoder, self.drafter = Decoder(network, rules), network.draft and Decoder(network.draft, rules)
-        self.speculated = Counter[str]()
         self.tally, self._streams = Tally(), 0
 
     async def generate(self, job: Job, emit: Callable[[int, Piece], None] | None = None) -> list[Piece]:
@@ -122,7 +89,7 @@ class TextEngine:
             guide = await asyncio.to_thread(
                 self.guides.compile, job.guided_decoding_guide_type, job.guided_decoding_guide
             )
-        return Sequence(tokens, sampling, tap=tap, guide=guide and guide.copy())
+        return Sequence(tokens, sampling, tap=tap, guide=guide)
 
     def _sampling(self, job: Job) -> Sampling:
         limits, prompt = self.manifest.limits, len(job.tokens)
@@ -167,10 +134,12 @@ class TextEngine:
         def listen(sequence: Sequence) -> bool:
             nonlocal due, first
             first = first or monotonic()
-            output.add(sequence.tokens[-1], sequence.log_probs[-1])
-            if emit and not (sequence.finish_reason or output.text.stopped) and (now := monotonic()) >= due:
+            sends = emit and not sequence.finish_reason and monotonic() >= due
+            if sends or job.stop_words:
+                output.catch_up(sequence.tokens, sequence.log_probs)
+            if emit and sends and not output.text.stopped:
                 emit(output.take())
-                due = now + _pause(self._streams)
+                due = monotonic() + _pause(self._streams)
             return output.text.stopped
 
         sequence = Sequence(
@@ -181,6 +150,7 @@ class TextEngine:
             await self._decode(job, sequence)
         finally:
             self._streams -= bool(emit)
+        output.catch_up(sequence.tokens, sequence.log_probs)
         self.tally.timings.append(("time_to_first_token", first - start))
         if later := len(sequence.log_probs) - 1:
             self.tally.timings.append(("time_per_token", (monotonic() - first) / later))
@@ -192,26 +162,24 @@ class TextEngine:
             return await self.decoder.generate(sequence)
         by_model = self.drafter and not job.drafts and model_drafts(self.drafter, sequence)
         async with by_model or nullcontext(Repeats(sequence, job.drafts)) as draft:
-            await speculate(self.decoder, sequence, draft, most, self.speculated)
+            await speculate(self.decoder, sequence, draft, most, self.tally.counts)
 
     def _last_piece(self, job: Job, output: Output, reason: str, runs: dict[int, Download], number: int) -> Piece:
         piece, prompt = output.take(reason), len(job.tokens)
         self.tally.counts["input_tokens"] += prompt * (number == 0)
         self.tally.counts["output_tokens"] += output.count
         if runs:
-            piece.vocab_size = self.manifest.vocab_size
-            piece.context_logits = logits.join(runs, 0, prompt * (job.return_context_logits and number == 0))
-            piece.generation_logits = logits.join(
-                runs, prompt - 1, prompt - 1 + output.count * job.return_generation_logits
-            )
+            rows, piece.vocab_size = logits.by_position(runs), self.manifest.vocab_size
+            piece.context_logits = logits.join(rows, 0, prompt * (job.return_context_logits and number == 0))
+            piece.generation_logits = logits.join(rows, prompt - 1, output.count * job.return_generation_logits)
         return piece
 
     async def _search(self, job: Job, root: Sequence) -> list[Piece]:
         pieces: list[Piece] = []
+        root.guide = root.guide and root.guide.copy()
         found = await beam_search(self.decoder, root, job.beam_width, job.length_penalty)
         for hypothesis in (found * job.sequences)[: job.sequences]:  # bans can leave fewer endings than beams
             output = Output(job, self.vocabulary, root.sampling.end_tokens)
-            for token, log_prob in zip(hypothesis.output, hypothesis.log_probs):
-                output.add(token, log_prob)
+            output.catch_up(hypothesis.output, hypothesis.log_probs)
             pieces.append(self._last_piece(job, output, hypothesis.finish_reason, hypothesis.logits, len(pieces)))
         return pieces

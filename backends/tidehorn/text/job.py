@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from tidehorn.decoding.sequence import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_BIASES, MAX_DRAFT
+from tidehorn.decoding.sequence import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_BIASES, MAX_DRAFT, GuideType
 
 BadWord = Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=MAX_BAD_WORD_TOKENS)]
 
@@ -42,7 +42,7 @@ class Job(BaseModel, extra="forbid", allow_inf_nan=False, ser_json_bytes="base64
     lora_task_id: NonNegativeInt | None = None
     virtual_tokens: NonNegativeInt = 0  # their ids follow the vocabulary's
     prompt_embedding_table: bytes = b""  # FP16 [virtual tokens, width]
-    guided_decoding_guide_type: Literal["", "json", "json_schema", "regex", "ebnf_grammar"] = ""
+    guided_decoding_guide_type: Literal[""] | GuideType = ""
     guided_decoding_guide: str = Field("", max_length=1 << 18)
     num_draft_tokens: int | None = Field(None, ge=0, le=MAX_DRAFT)
     drafts: list[Annotated[list[NonNegativeInt], Field(max_length=1 << 15)]] = Field([], max_length=8)

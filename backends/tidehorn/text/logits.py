@@ -1,17 +1,17 @@
 """Gathers the logits that a request asked for."""
 
-import torch
+from torch import Tensor
 
 from tidehorn.device import Download
 
 MOST_BYTES = 256 << 20  # in a response
 
 
-def join(runs: dict[int, Download], start: int, end: int) -> bytes:
-    """FP32 [positions, vocabulary]. Runs overlap if their sequence was computed twice, and go on into wrong drafts."""
-    rows = {first + index: row for first, run in runs.items() for index, row in enumerate(run.wait())}
-    return (
-        torch.stack([rows[position] for position in range(start, end)]).float().numpy().tobytes()
-        if end > start
-        else b""
-    )
+def by_position(runs: dict[int, Download]) -> dict[int, Tensor]:
+    """Runs overlap if their sequence was computed twice, and go on into wrong drafts."""
+    return {first + index: row for first, run in runs.items() for index, row in enumerate(run.wait())}
+
+
+def join(rows: dict[int, Tensor], start: int, count: int) -> bytes:
+    """FP32 [count, vocabulary]."""
+    return b"".join(rows[position].float().numpy().tobytes() for position in range(start, start + count))
