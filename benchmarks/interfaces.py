@@ -16,7 +16,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from time import sleep
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -142,7 +142,8 @@ async def compare(cases: list[Case], bare: ways.Way, server: Server, gateway: st
 
 def make_builds(whisper: str, options: str, repository: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        checkpoints.write_text(checkpoints.random_model("cpu", torch.float16, **checkpoints.SMOLLM_135M), Path(folder))
+        geometry: dict[str, Any] = checkpoints.SMOLLM_135M
+        checkpoints.write_text(checkpoints.random_model("cpu", torch.float16, **geometry), Path(folder))
         for name, source in ("speech", str(locate(whisper, Path()))), ("text", folder):
             build_model(checkpoints.recipe(source, f"adapters=2,memory_budget=4GiB,{options}"), name, repository)
 

@@ -76,7 +76,7 @@ class TextWorkload(Workload):
             rounds
             * self.batch
             * tokens
-            / await time_requests(send, range(rounds * self.batch), self.batch, stagger=0.001)
+            / await time_requests(send, range(rounds * self.batch), self.batch, stagger=0.0005)
         )
 
     async def time_ours(self, client: AsyncClient, manifest: Manifest) -> Figures:

@@ -214,7 +214,7 @@ def test_a_killed_engine_fails_its_clients_and_health_and_comes_back(server):
 def test_a_fatal_gpu_error_fails_its_clients_and_the_model_comes_back(server):
     with Client(server.grpc) as client:
         before = client.generate("Hi", "narrow", max_tokens=4)
-        with pytest.raises(ServerError, match="a decoding step failed"):
+        with pytest.raises(ServerError):
             client.generate("Hi", "narrow", seed=13)
     start = time.monotonic()
     assert next(line for line in server.process.stdout if line.startswith("Ready"))

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:  # the command line loads this module, and starts sooner without
+    from pydantic import ValidationError
 
 SUPERVISED = "TIDEHORN_SUPERVISED"  # in the environment of a server that is started again when one of its models exits
 
@@ -26,7 +28,7 @@ class Cancelled(TidehornError):
         super().__init__("the request was cancelled")
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: "ValidationError") -> str:
     """One line that names each wrong field and its value."""
     problems = []
     for problem in error.errors():

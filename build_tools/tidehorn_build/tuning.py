@@ -11,7 +11,8 @@ from tidehorn.executors import Run, onnx_path, open_executor
 from tidehorn.manifest import ExecutorName, Manifest
 from tidehorn.program import Block, Program
 
-CANDIDATES: tuple[ExecutorName, ...] = ("tensorrt", "torch")
+# A plan must win by this factor. In a step it also stops the kernels around it from starting early, which is not timed.
+CANDIDATES: dict[ExecutorName, float] = {"tensorrt": 1.08, "torch": 1}
 COLD_BYTES = 192 << 20  # in a real step a layer's weights are not in the GPU's cache, so this many are gone through
 MOST_COPIES, REPLAYS = 16, 7
 
@@ -56,5 +57,7 @@ def choose_executors(program: Program, manifest: Manifest, folder: Path) -> None
         layers = {name: list(map(opening.pop((key, name)).result().bind, copies)) for name in CANDIDATES}
         for size in by_size:
             inputs = [spec.random(size, device="cuda") for spec in program.blocks[key].inputs.values()]
-            by_size[size] = min(CANDIDATES, key=lambda name: _milliseconds(Device("cuda"), layers[name], inputs))
+            by_size[size] = min(
+                CANDIDATES, key=lambda name: CANDIDATES[name] * _milliseconds(Device("cuda"), layers[name], inputs)
+            )
         torch.cuda.empty_cache()

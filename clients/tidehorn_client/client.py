@@ -163,17 +163,21 @@ class AsyncClient:
         inputs |= (
             {"text_input": row(prompt)} if isinstance(prompt, str) else {"messages": row(json.dumps(list(prompt)))}
         )
-        async with aclosing(self._call(model or await self._only_model("text"), inputs, "stop")) as responses:
+        names = ["text_output", "finish_reason", "num_input_tokens", "num_output_tokens"]
+        wanted = names + ["output_log_probs"] * bool(options.get("return_log_probs"))  # each costs the server time
+        model = model or await self._only_model("text")
+        async with aclosing(self._call(model, inputs, "stop", wanted=wanted)) as responses:
             async for outputs in responses:
-                names = "text_output", "finish_reason", "num_input_tokens", "num_output_tokens"
                 text, reason, read, written = (outputs[name][0] for name in names)
                 yield Completion(text, reason, read, written, outputs.get("output_log_probs", []))
 
-    async def _call(self, model: str, inputs: Arrays, stop: str, binary: bool = False) -> AsyncGenerator[Outputs]:
+    async def _call(
+        self, model: str, inputs: Arrays, stop: str, binary: bool = False, wanted: Sequence[str] = ()
+    ) -> AsyncGenerator[Outputs]:
         """If it is abandoned, it sends the input `stop`, since a model that does not stream cannot notice."""
         name = uuid4().hex
         try:
-            async with aclosing(self._transport.call(model, inputs, name, binary)) as responses:
+            async with aclosing(self._transport.call(model, inputs, name, binary, wanted)) as responses:
                 async for outputs in responses:
                     yield outputs
         except (asyncio.CancelledError, GeneratorExit):

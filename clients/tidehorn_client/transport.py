@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
-import aiohttp
 import numpy as np
 from grpc import StatusCode
 from grpc.aio import AioRpcError
@@ -54,6 +53,8 @@ class Transport:
             raise ServerError(f"{url} is neither HOST:PORT nor a grpc, grpcs, http or https URL")
         self.url, self.http = url, scheme.startswith("http")
         self._library = import_module("tritonclient.http.aio" if self.http else "tritonclient.grpc.aio")
+        self._aiohttp: Any = self.http and import_module("aiohttp")  # it is slow to load
+        self._unreachable = self._aiohttp.ClientError if self.http else ConnectionError
         options = {"conn_limit": 0, "conn_timeout": None} if self.http else {}  # long jobs hold their connections
         self._client = self._library.InferenceServerClient(address, ssl=scheme.endswith("s"), **options)
 
@@ -65,7 +66,7 @@ class Transport:
             raise self._failure(error.message(), str(error.status()).removeprefix("StatusCode.")) from error
         except AioRpcError as error:
             raise self._failure(error.details(), error.code().name) from error
-        except aiohttp.ClientError as error:
+        except self._unreachable as error:
             raise self._failure(f"failed to connect: {error}") from error
 
     def _failure(self, message: str, status: str = "") -> ServerError:
@@ -73,41 +74,39 @@ class Transport:
             return ServerError(
                 f"cannot reach a server at {self.url}. Is `tidehorn serve` running? ({message})", "UNAVAILABLE"
             )
-        said = next(
-            (
-                own
-                for start, own in STATUSES.items()
-                if re.match(f"(in ensemble '[^']*', )?(\\[request id: [^]]*] )?({start})", message)
-            ),
-            "INTERNAL",
-        )
+        cause = re.sub(r"^(in ensemble '[^']*', )?(\[request id: [^]]*] )?", "", message)
+        said = next((own for start, own in STATUSES.items() if re.match(start, cause)), "INTERNAL")
         return ServerError(message, status if status in StatusCode.__members__ else said)
 
     def _tensors(self, inputs: Arrays) -> list[Any]:
+        make = self._library.InferInput
         return [
-            self._library.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-                array
-            )
+            make(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
             for name, array in inputs.items()
         ]
 
     async def call(
-        self, model: str, inputs: Arrays, request_id: str = "", binary: bool = False
+        self, model: str, inputs: Arrays, request_id: str = "", binary: bool = False, wanted: Sequence[str] = ()
     ) -> AsyncGenerator[Outputs]:
-        """Each response. HTTP can stream only as JSON, so `binary` inputs get one response there."""
+        """Each response, with at least the outputs that are `wanted`, or else all.
+
+        HTTP can stream only as JSON, so `binary` inputs get one response there.
+        """
         with self._explaining():
             if self.http and binary:
                 yield _outputs(await self._client.infer(model, self._tensors(inputs), request_id=request_id))
                 return
-            async with aclosing(
-                (self._events if self.http else self._messages)(model, inputs, request_id)
-            ) as responses:
+            given = model, inputs, request_id
+            async with aclosing(self._events(*given) if self.http else self._messages(*given, wanted)) as responses:
                 async for outputs in responses:
                     yield outputs
 
-    async def _messages(self, model: str, inputs: Arrays, request_id: str) -> AsyncGenerator[Outputs]:
+    async def _messages(
+        self, model: str, inputs: Arrays, request_id: str, wanted: Sequence[str]
+    ) -> AsyncGenerator[Outputs]:
         # Made here, because gRPC would report an error inside `requests` as a cancellation.
         request = {"model_name": model, "inputs": self._tensors(inputs), "request_id": request_id}
+        request["outputs"] = list(map(self._library.InferRequestedOutput, wanted))
 
         async def requests() -> AsyncIterator[dict[str, Any]]:
             yield request
@@ -127,9 +126,8 @@ class Transport:
     async def _events(self, model: str, inputs: Arrays, request_id: str) -> AsyncGenerator[Outputs]:
         body = {name: array.ravel().tolist() for name, array in inputs.items()} | {"id": request_id}
         url = f"{self.url.rstrip('/')}/v2/models/{quote(model, safe='')}/generate_stream"
-        async with aiohttp.request(
-            "POST", url, json=body, timeout=aiohttp.ClientTimeout(), read_bufsize=1 << 24
-        ) as reply:
+        endless = self._aiohttp.ClientTimeout()
+        async with self._aiohttp.request("POST", url, json=body, timeout=endless, read_bufsize=1 << 24) as reply:
             async for line in reply.content:
                 if event := json.loads(line.removeprefix(b"data:").strip() or "{}"):
                     if "error" in event:

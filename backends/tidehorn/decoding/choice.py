@@ -7,7 +7,6 @@ the output and its id, so it owes nothing to the rest of the batch, and rounding
 from collections.abc import Sequence
 from hashlib import blake2b
 
-import torch
 from torch import Tensor
 
 from tidehorn.decoding.sequence import Sampling
@@ -34,13 +33,17 @@ def _draw(logits: Tensor, index: Tensor, temperature: float, top_k: float, top_p
     scaled = (logits - logits.max()) / temperature
     if 0 < top_k < len(logits):
         scaled = scaled.masked_fill(logits < logits.topk(int(top_k)).values[-1], float("-inf"))
+    # Tokens with under (1 - top_p) / count each cannot all together make up what the nucleus leaves out.
+    weights = scaled.softmax(0)
+    [ids] = (~(weights <= (1 - top_p) / len(logits) / 2)).nonzero().T
+    scaled = scaled[ids]
     if top_p < 1:
-        ranked = scaled.sort(descending=True).values
-        last = (ranked.softmax(0).cumsum(0)[:-1] < top_p).sum()
+        ranked, order = scaled.sort(descending=True)
+        last = (weights[ids[order]].cumsum(0)[:-1] < top_p).sum()
         scaled = scaled.masked_fill(scaled < ranked[last], float("-inf"))
     stream = _mix(int(key) + index.long() * GOLDEN)
-    uniform = ((_mix(stream + torch.arange(len(logits), device=logits.device) * GOLDEN) >> 9) + 0.5) / (1 << 23)
-    return (scaled - (-uniform.log()).log()).argmax()
+    uniform = ((_mix(stream + ids * GOLDEN) >> 9) + 0.5) / (1 << 23)
+    return ids[(scaled - (-uniform.log()).log()).argmax()]
 
 
 def choose(logits: Tensor, indices: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Keeps output within a JSON schema, a regular expression or a grammar, with llguidance."""
 
+import json
+import os
 from collections.abc import Sequence as Listing
 from functools import cache, lru_cache
 from typing import Any
@@ -8,7 +10,7 @@ import llguidance
 import numpy as np
 import torch
 from llguidance import LLMatcher
-from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -17,7 +19,24 @@ from tidehorn.decoding.scheduler import Row
 from tidehorn.decoding.sequence import GuideType
 from tidehorn.errors import RequestError
 
-_threads = cache(llguidance.LLExecutor)
+FREE = '%llguidance {"no_forcing": true}\n'  # it also keeps llguidance's threads out of Python
+MOST_THREADS = 4  # waking more takes longer than they save
+
+
+@cache
+def _threads() -> llguidance.LLExecutor:
+    return llguidance.LLExecutor(min(MOST_THREADS, len(os.sched_getaffinity(0))))
+
+
+def _lark(kind: GuideType, source: str) -> str:
+    if kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(source, '')}/"
+    if kind == "ebnf_grammar":
+        return llguidance.grammar_from("ebnf", source)
+    # Spacing is fixed, since a small model may write nothing but spaces.
+    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    grammar = LLMatcher.grammar_from_json_schema('{"type": "object"}' if kind == "json" else source, spacing)
+    return f"start: %json {json.dumps(json.loads(grammar)['grammars'][0]['json_schema'])}"
 
 
 class Guide:
@@ -44,31 +63,16 @@ class Guides:
         self.eos_token_id, self.bos_token_id = end_tokens[0], None
         self.special_token_ids = [index for index, spelling in enumerate(spellings) if not spelling]
         self.tokens = [spelling or b"<%d>" % index for index, spelling in enumerate(spellings)]
-        self._ids = {spelling: index for index, spelling in enumerate(spellings) if spelling}
-        self._longest = max(map(len, spellings))
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=end_tokens)
         self.compile = lru_cache(32)(self._compile)  # whoever reads with a guide copies it first
 
     def __call__(self, text: bytes) -> list[int]:
-        """For text that a grammar forces: longest first, since the model's tokenizer may add to it or normalise it."""
-        tokens = []
-        while text:
-            length = next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0)
-            if not length:
-                break
-            tokens.append(self._ids[text[:length]])
-            text = text[length:]
-        return tokens
+        """llguidance would ask for the tokens of text that a grammar forces. With `FREE`, the model picks them."""
+        return []
 
     def _compile(self, kind: GuideType, source: str) -> Guide:
         try:
-            if kind.startswith("json"):  # spacing is fixed, since a small model may write nothing but spaces
-                spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-                grammar = LLMatcher.grammar_from_json_schema(
-                    '{"type": "object"}' if kind == "json" else source, spacing
-                )
-            else:
-                grammar = llguidance.grammar_from("regex" if kind == "regex" else "ebnf", source)
+            grammar = FREE + _lark(kind, source)
         except ValueError as error:
             raise RequestError(f"guided_decoding_guide is not a valid {kind}: {error!s:.300}") from None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -79,7 +83,7 @@ class Guides:
 
 def mark_allowed(rows: Listing[Row], allowed: NDArray[np.int32]) -> None:
     """Fills [rows, words] with a bit for each token. A guide that has failed allows none, which fails its sequence."""
-    matchers, news = [], []
+    matchers = []
     for index, (sequence, position, length) in enumerate(rows):
         guide, tokens, start = sequence.guide, sequence.tokens, sequence.prompt_length
         if not guide or sequence.finish_reason:
@@ -87,13 +91,7 @@ def mark_allowed(rows: Listing[Row], allowed: NDArray[np.int32]) -> None:
             continue
         if sequence.drafted:
             guide = guide.advance(tokens, start, len(tokens) - sequence.drafted).copy()
-        end = position + length
-        if start + guide.advance(tokens, start, end - 1).read < end:  # the last tokens are read together, in threads
-            news.append((guide.matcher, tokens[end - 1]))
-            guide.read += 1
-        matchers.append((guide.matcher, index))
-    if news:
-        consume_token_par(_threads(), news)
+        matchers.append((guide.advance(tokens, start, position + length).matcher, index))
     if matchers:
         fill_next_token_bitmask_par(_threads(), matchers, allowed)
         allowed[[index for matcher, index in matchers if matcher.is_error()]] = 0

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from tidehorn.overlap import OVERLAP, follow
 
-PROGRAMS, BLOCK_K = 256, 64
-UP_TILE, UP_WARPS = (64, 128), 4  # tokens and outputs
+PROGRAMS, BLOCK_K = 128, 128
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -76,13 +75,12 @@ def add_low_rank(x: Tensor, y: Tensor, adapters: Tensor, a: Tensor, b: Tensor, o
     splits = triton.cdiv(width, share)
     parts, own = x.new_empty(count, splits, ranks, dtype=torch.float32), x.new_empty(count, ranks)
     _down[*tiles, splits](
-        x, a, parts, count, width, ranks, share, side, side, BLOCK_K, num_stages=4, launch_pdl=OVERLAP
+        x, a, parts, count, width, ranks, share, side, side, BLOCK_K, num_stages=3, launch_pdl=OVERLAP
     )
     _keep_own[count, triton.cdiv(ranks, 128)](
         parts, adapters, owners, own, ranks, splits, count // len(adapters), 128, num_warps=1, launch_pdl=OVERLAP
     )
-    block_m, block_n = UP_TILE if x.itemsize == 2 else (side, 64)
-    _up[triton.cdiv(len(b), block_n), triton.cdiv(count, block_m)](
-        own, b, y, count, len(b), ranks, block_m, block_n, side, num_warps=UP_WARPS, num_stages=2, launch_pdl=OVERLAP
+    _up[triton.cdiv(len(b), 128), tiles[0]](
+        own, b, y, count, len(b), ranks, side, 128, side, num_stages=2, launch_pdl=OVERLAP
     )
     return y

@@ -15,7 +15,6 @@ from tidehorn.overlap import OVERLAP
 
 # A few single tokens cannot fill the GPU, so their keys are split among up to MAX_SPLITS programs each.
 PROGRAMS, MAX_SPLITS = 1024, 32
-TILED = None
 TOKENS = tl.constexpr(TILE)
 LIFT = tl.constexpr(64.0)  # keeps a weight times its value's scale clear of FP16's underflow, and cannot overflow
 
@@ -166,15 +165,12 @@ def attend(
     # ones are faster, since each warp repeats the work on the scores.
     keys = max(16, min(64, 16384 // (block_d * queries.itemsize)))
     usual, crowded = (keys, 4, 3), (32, 1, 2) if causal else (2 * keys, 2, 3)
-    paired, tiled = TILED or (1, usual)
+    # A tile is quickest with keys that lie in one page, and with two heads to share them.
+    paired = 2 if heads // kv_heads % 2 == 0 and block_d <= 128 and queries.itemsize == 2 else 1
+    alone = crowded if splits == 1 and queries.itemsize == 2 else usual
+    tiled = (min(keys, 32), 4, 3) if causal else usual
     for spans, single, block_m, grid, (block_n, warps, stages) in (
-        (
-            batch.singles,
-            True,
-            max(16, group),
-            (kv_heads, rows, splits),
-            crowded if splits == 1 and queries.itemsize == 2 else usual,
-        ),
+        (batch.singles, True, max(16, group), (kv_heads, rows, splits), alone),
         (batch.tiles, False, TILE * paired, (heads // paired, len(batch.tiles), 1), tiled),
     ):
         if len(spans):

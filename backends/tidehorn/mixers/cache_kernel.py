@@ -8,8 +8,6 @@ from tidehorn.kernel_parts import encode, scale_of
 from tidehorn.mixers.cache import Cache
 from tidehorn.overlap import OVERLAP, follow
 
-BLOCK_H, WARPS = 16, 2
-
 
 @triton.jit
 def _store(
@@ -67,9 +65,10 @@ def store(
     kv_heads, page_size = cache.values.shape[2:4]
     q_heads = total - 2 * kv_heads
     queries = heads[:, :q_heads] if rotary is None else heads.new_empty(count, q_heads, dim)
-    _store[count, triton.cdiv(2 * kv_heads if rotary is None else total, BLOCK_H)](
+    taken, block_h = (2 * kv_heads, min(64, triton.next_power_of_2(2 * kv_heads))) if rotary is None else (total, 16)
+    _store[count, triton.cdiv(taken, block_h)](
         heads, *cache, cells, positions, rotary, None if rotary is None else queries,
         q_heads, kv_heads, dim, page_size, 0 if rotary is None else rotary.shape[2],
-        interleaved, BLOCK_H, triton.next_power_of_2(dim), num_warps=WARPS, launch_pdl=OVERLAP,
+        interleaved, block_h, triton.next_power_of_2(dim), launch_pdl=OVERLAP,
     )  # fmt: skip
     return queries

@@ -14,9 +14,9 @@ from tidehorn.mixers.base import TILE, Batch
 from tidehorn.mixers.scan import ChunkedScan
 from tidehorn.mixers.scan_kernel import gated, softplus
 from tidehorn.mixers.spans import read_span
-from tidehorn.overlap import OVERLAP
+from tidehorn.overlap import OVERLAP, follow
 
-JOINED_HEADS, JOIN_WARPS, READ_WARPS, CHUNK_WARPS = 8, 4, 4, 4
+JOINED_HEADS, JOIN_WARPS, READ_WARPS, CHUNK_WARPS = 8, 2, 4, 4
 PLACES = tl.constexpr(16)  # the most tokens that can wait
 
 
@@ -165,11 +165,12 @@ def _read_single(
     mixed: tl.tensor, fades: tl.tensor, spans: tl.tensor, S: tl.tuple,
 ) -> None:  # fmt: skip
     """Adds the state's part. It does little else, so that many programs are waiting for memory at any moment."""
-    first, length, position, seat, _source, _pages, _skipped = read_span(spans, tl.program_id(1))
+    first, length, position, seat, _source, _pages, _skipped = read_span(spans, tl.program_id(1), False)
+    kept, held = _state(states, seat, S)
+    state = tl.load(kept, held & (position > 0), 0.0)  # only an earlier step wrote it
+    follow()
     if length == 0:
         return
-    kept, held = _state(states, seat, S)
-    state = tl.load(kept, held & (position > 0), 0.0)
     token, there = first + tl.arange(0, 1), tl.full([1], True, tl.int1)
     row, lane = convolved + first * (S.heads * S.dim + 2 * S.groups * S.size), tl.arange(0, 8)
     c = _load(_b(row + S.groups * S.size + lane * 0, lane >= 0, S))  # in as many rows as lays it out as the state is

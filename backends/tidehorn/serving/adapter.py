@@ -3,6 +3,8 @@
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -105,7 +107,15 @@ class Postprocess(Adapter):
     """Presents each of the engine's results, and tells the engine of clients that have gone.
 
     Each call to Triton is a round trip between processes, and these set how many pieces a second all streams get.
+    So one thread sends, in order, while the next result is read.
     """
+
+    def initialize(self, args: dict[str, str]) -> None:
+        super().initialize(args)
+        self._sending = ThreadPoolExecutor(1)
+
+    def finalize(self) -> None:
+        self._sending.shutdown()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -113,7 +123,12 @@ class Postprocess(Adapter):
             ticket, result = (inputs[name].flat[0] for name in ("TICKET", "RESULT"))
             if ticket and request.is_cancelled():
                 hand_in(ticket)
-            request.get_response_sender().send(self.attempt(self.present, result) if result else None, FINAL)
+            response = self.attempt(partial(self._wanted, request), result) if result else None
+            self._sending.submit(request.get_response_sender().send, response, FINAL)
 
-    def present(self, result: bytes) -> dict[str, Any]:
+    def _wanted(self, request: Any, result: bytes) -> dict[str, Any]:
+        wanted = set(request.requested_output_names())
+        return {name: value for name, value in self.present(result, wanted).items() if name in wanted}
+
+    def present(self, result: bytes, wanted: set[str]) -> dict[str, Any]:
         raise NotImplementedError

@@ -15,7 +15,7 @@ class TritonPythonModel(Postprocess):
     def load(self, args: dict[str, str]) -> None:
         self.vocabulary = Vocabulary(self.folder)
 
-    def present(self, result: bytes) -> dict[str, Any]:
+    def present(self, result: bytes, wanted: set[str]) -> dict[str, Any]:
         texts, details = [], []
         for transcript in TRANSCRIPTS.dump_python(TRANSCRIPTS.validate_json(result)):
             for segment in transcript["segments"]:

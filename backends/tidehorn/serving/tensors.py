@@ -83,8 +83,8 @@ TEXT_OPTIONS = (
     | {"prompt_embedding_table": Port(np.float16, (-1, -1))}
 )
 _TEXT_JOBS = {"JOB": Port(STRING), "ARRIVAL": Port(np.float64)}
-_SCORES = {"cum_log_probs": required(np.float32, -1), "output_log_probs": required(np.float32, -1, -1)}
-_SCORES |= {"context_logits": required(np.float32, -1, -1), "generation_logits": required(np.float32, -1, -1, -1)}
+SCORES = {"cum_log_probs": required(np.float32, -1), "output_log_probs": required(np.float32, -1, -1)}
+SCORES |= {"context_logits": required(np.float32, -1, -1), "generation_logits": required(np.float32, -1, -1, -1)}
 
 TEXT = Ensemble(
     Stage(
@@ -102,13 +102,13 @@ TEXT = Ensemble(
         | _scalars(np.int32, "input_lengths", "request_output_len")
         | _scalars(np.bool_, "streaming", "stop")
         | TEXT_OPTIONS,
-        _RESULTS | {"output_ids": required(np.int32, -1, -1), "sequence_length": required(np.int32, -1)} | _SCORES,
+        _RESULTS | {"output_ids": required(np.int32, -1, -1), "sequence_length": required(np.int32, -1)} | SCORES,
     ),
     Stage(
         "text_postprocess",
         _RESULTS,
         dict.fromkeys(("text_output", "finish_reason"), required(STRING, -1))
-        | _SCORES
+        | SCORES
         | {"num_input_tokens": required(np.int32), "num_output_tokens": required(np.int32, -1)},
     ),
 )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tidehorn.serving.adapter import Postprocess
-from tidehorn.serving.tensors import TEXT
+from tidehorn.serving.tensors import SCORES, TEXT
 from tidehorn.serving.text_options import scores
 from tidehorn.text.job import Update
 
@@ -13,10 +13,10 @@ from tidehorn.text.job import Update
 class TritonPythonModel(Postprocess):
     stage = TEXT.postprocess
 
-    def present(self, result: bytes) -> dict[str, Any]:
+    def present(self, result: bytes, wanted: set[str]) -> dict[str, Any]:
         update = Update.model_validate_json(result)
         pieces, rows = update.pieces, len(update.input_tokens)
-        return scores(pieces, rows) | {
+        return ({} if wanted.isdisjoint(SCORES) else scores(pieces, rows)) | {
             "text_output": [piece.text.encode() for piece in pieces],
             "finish_reason": [piece.finish_reason.encode() for piece in pieces],
             "num_input_tokens": update.input_tokens,

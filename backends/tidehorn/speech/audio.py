@@ -2,8 +2,10 @@
 
 import io
 import warnings
+from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -16,7 +18,7 @@ Samples = NDArray[np.int16]
 
 MAX_BYTES, MAX_SECONDS = 1 << 30, 10 * 3600
 MOST_DAMAGED = 0.1  # of a file's packets. Recordings often have a few, or junk after their end.
-RESAMPLED_AT_ONCE = 1 << 16  # a call costs more than a codec's small frame does
+RESAMPLED_AT_ONCE = 1 << 18  # a call costs more than a codec's small frame does
 # An upload is only ever data. Playlists and the like, which name other files or addresses, are not among these.
 CONTAINERS = "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,nistsphere,ogg,w64,wav,wv"
 
@@ -85,6 +87,17 @@ def _silence(like: av.AudioFrame) -> av.AudioFrame:
     return frame
 
 
+def _joined(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    waiting = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None
+        waiting.write(frame)
+        if waiting.samples >= RESAMPLED_AT_ONCE and (block := waiting.read()):
+            yield block
+    if waiting.samples and (block := waiting.read()):
+        yield block
+
+
 def _resampled(content: bytes) -> Iterator[av.AudioFrame]:
     """Joined files and broadcasts change their rate or channels as they go, and each run needs its own resampler."""
     runs = groupby(_frames(content), lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate))
@@ -92,15 +105,12 @@ def _resampled(content: bytes) -> Iterator[av.AudioFrame]:
         # Packed floats may be on any scale. rematrix_maxval makes the downmix an average, which cannot clip.
         target = "flt" if kind in ("flt", "dbl") else "s16"
         resampler = av.AudioResampler(target, "mono", SAMPLE_RATE, options={"rematrix_maxval": "1"}, threads=1)
-        waiting = av.AudioFifo()
-        for frame in frames:
-            frame.pts = None
-            waiting.write(frame)
-            if waiting.samples >= RESAMPLED_AT_ONCE:
-                yield from resampler.resample(waiting.read())
-        if waiting.samples:
-            yield from resampler.resample(waiting.read())
-        yield from resampler.resample(None)
+        with ThreadPoolExecutor(1) as helper:  # it resamples one block while the next is decoded
+            pending: deque[Future[list[av.AudioFrame]]] = deque()
+            for block in chain(_joined(frames), [None]):
+                pending.append(helper.submit(resampler.resample, block))
+                while len(pending) > (2 if block else 0):
+                    yield from pending.popleft().result()
 
 
 def from_file(content: bytes) -> Samples:

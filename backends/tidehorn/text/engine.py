@@ -32,9 +32,9 @@ USUAL_DRAFT = 4  # tokens
 
 
 def _pause(streams: int) -> float:
-    """Seconds between a stream's pieces. Triton's Python models pass on about 2,000 a second in all, and the more
+    """Seconds between a stream's pieces. Triton's Python models pass on about 1,500 a second in all, and the more
     streams there are, the more of that their first and last pieces take."""
-    return 0.04 * (streams / 64) ** 1.25
+    return 0.05 * (streams / 64) ** 1.25
 
 
 class TextEngine:
