@@ -132,12 +132,14 @@ async def compare(cases: list[Case], bare: ways.Way, server: Server, gateway: st
         columns = {name: way for name, way in columns.items() if re.search(only, name)}
         print("| Milliseconds |", " | ".join(columns), "|")
         for case in cases:
-            cells = dict.fromkeys(columns, "")
+            print(f"| {case.name} |", end="")
             for name, way in columns.items():
+                cell = ""
                 if name != "command" or len(case.requests) == 1:
                     with suppress(ways.Unsupported):
-                        cells[name] = f"{1e3 * await time_case(case, way):,.0f}"
-            print(f"| {case.name} |", " | ".join(cells.values()), "|", flush=True)
+                        cell = f"{1e3 * await time_case(case, way):,.0f}"
+                print(f" {cell} |", end="", flush=True)
+            print()
 
 
 def make_builds(whisper: str, options: str, repository: Path) -> None:
@@ -164,7 +166,7 @@ def main(
         device = "cuda" if torch.cuda.is_available() else "cpu"
         heard, written = (Network(engine_folder(repository, name), Device(device)) for name in ("speech", "text"))
         bare = ways.no_server(SpeechEngine(heard), TextEngine(written))
-        every = *speech_cases(speech, Path(scratch), minutes), *text_cases()
+        every = *text_cases(), *speech_cases(speech, Path(scratch), minutes)
         with serving(repository) as server, gateway_for(server) as gateway:
             asyncio.run(compare([case for case in every if re.search(cases, case.name)], bare, server, gateway, only))
 

@@ -22,6 +22,7 @@ def mamba_ssm(workload: Workload) -> Figures:
     from mamba_ssm.models.mixer_seq_simple import MambaLMHeadModel
     from mamba_ssm.modules import mamba_simple
     from mamba_ssm.ops.selective_scan_interface import selective_scan_ref
+    from mamba_ssm.utils.generation import update_graph_cache
 
     mamba_simple.selective_scan_fn = selective_scan_ref
     sizes = [workload.geometry[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size")]
@@ -31,7 +32,13 @@ def mamba_ssm(workload: Workload) -> Figures:
 
     def rate(rows: int, length: int, tokens: int) -> float:
         ids = torch.randint(sizes[2], (rows, length if second else 1), device=workload.device)
-        return rows * tokens / seconds(lambda: model.generate(ids, ids.shape[1] + tokens, cg=True), repeats=1)
+        end = ids.shape[1] + tokens
+
+        def warm() -> None:
+            model._decoding_cache = update_graph_cache(model, None, rows, ids.shape[1], end)
+            model.generate(ids, ids.shape[1] + 2, cg=True)
+
+        return rows * tokens / seconds(lambda: model.generate(ids, end, cg=True), repeats=1, warm=warm)
 
     figures = {DECODING: rate(workload.batch, SHORT, LONG), ALONE: rate(1, TOKENS, TOKENS)}
     return figures | ({LOADED: rate(workload.batch, TOKENS, TOKENS)} if second else {})

@@ -56,8 +56,9 @@ class Int8Linear(Linear):
         return super().plain(x, self.decode(codes, *scales), bias)
 
     def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-        weight = _node("DequantizeLinear", codes, x.new_ones(()), like=x, shape=codes.shape)
-        return add_bias(x.float() @ weight.float().T * scales, x, bias)
+        # With the scales after the product, TensorRT-RTX 1.6 makes plans for Whisper that do not load.
+        weight = _node("DequantizeLinear", codes, scales.to(x.dtype), like=x, shape=codes.shape, axis=0)
+        return Linear().plain(x, weight, bias)
 
     def tuned(self, x: Tensor, codes: Tensor, bias: Tensor | None, *scales: Tensor) -> Tensor:
         from tidehorn.executors.product_kernels import packed_product
