@@ -65,13 +65,15 @@ def word_error_rate(source: Path, truths: list[str], texts: list[str]) -> float:
     return 100 * jiwer.wer(list(map(normalize, truths)), list(map(normalize, texts)))
 
 
-async def transcribe(url: str, paths: list[Path], clients: int = CLIENTS) -> tuple[list[str], float]:
-    """Greedy English texts, and the seconds that they took."""
+async def transcribe(
+    url: str, paths: list[Path], clients: int = CLIENTS, temperature: float | None = 0
+) -> tuple[list[str], float]:
+    """English texts, and the seconds that they took."""
     texts = [""] * len(paths)
     async with AsyncClient(url) as client:
 
         async def send(index: int) -> None:
-            texts[index] = (await client.transcribe(paths[index], language="en", temperature=0)).text
+            texts[index] = (await client.transcribe(paths[index], language="en", temperature=temperature)).text
 
         return texts, await time_requests(send, range(len(paths)), clients)
 
