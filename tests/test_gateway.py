@@ -1,5 +1,6 @@
 """The gateway as a process, in front of the real server, through OpenAI's own package and a real browser."""
 
+import http.client
 import json
 import os
 import re
@@ -151,6 +152,14 @@ def test_a_bad_file_is_400_and_no_server_is_503(api, unused_address):
     with gateway_for(unused_address) as url, pytest.raises(openai.InternalServerError, match="cannot reach") as raised:
         api.with_options(base_url=f"{url}/v1").models.list()
     assert raised.value.status_code == 503
+
+
+def test_an_idle_connection_stays_open(address):
+    connection = http.client.HTTPConnection(address.removeprefix("http://"))
+    for pause in 5.5, 0:  # longer than uvicorn would wait
+        connection.request("GET", "/")
+        assert connection.getresponse().read()
+        time.sleep(pause)
 
 
 def test_a_disconnect_frees_the_seat(api, server):

@@ -26,7 +26,8 @@ app = typer.Typer(
 
 REPOSITORY = Path("model_repository")
 Repository = Annotated[Path, Option(help="The model repository.")]
-Url = Annotated[str, Option(help="HOST:PORT for gRPC, or http://HOST:PORT.")]
+Url = Annotated[str, Option(envvar="TIDEHORN_URL", help="HOST:PORT for gRPC, or http://HOST:PORT.")]
+GrpcUrl = Annotated[str, Option(envvar="TIDEHORN_URL", help="Triton's HOST:PORT for gRPC.")]
 Lora = Annotated[str | None, Option(help="One of the adapters that the model was built with.")]
 
 
@@ -82,21 +83,13 @@ def build(
     from tidehorn_build.recipe import Recipe, read_listing
     from tidehorn_build.repository import build_listed
 
-    fields = {
-        key: value for key, value in context.params.items() if key in Recipe.model_fields and value not in (None, ())
-    }
-    if attention_window:
-        fields["attention_window"] = attention_window
-    if lora:
-        fields["lora"] = dict(entry.partition("=")[::2] for entry in lora)
-        if len(fields["lora"]) < len(lora) or not all(fields["lora"].values()):
-            raise TidehornError("Each --lora must be NAME=PATH, with a name of its own.")
     if model is None:
-        if fields or name or not read_listing(repository):
+        given = [key for key in ("name", *Recipe.model_fields) if context.params[key] not in (None, ())]
+        if given or not read_listing(repository):
             raise TidehornError(f"Name a MODEL, or list models and their options in {repository / 'models.toml'}.")
         build_listed(repository)
     else:
-        recipe = Recipe.of(fields, "Wrong option")
+        recipe = Recipe.from_flags(context.params)
         from tidehorn_build.build import build as build_model
 
         build_model(recipe, name or Path(model).resolve().name.removesuffix(".pt"), repository)
@@ -145,7 +138,7 @@ def serve(
 
 @app.command()
 def gateway(
-    url: Annotated[str, Option(help="Triton's HOST:PORT for gRPC.")] = "127.0.0.1:8001",
+    url: GrpcUrl = "127.0.0.1:8001",
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _port("HTTP")] = 8080,
     api_key: Annotated[str | None, Option(envvar="TIDEHORN_API_KEY", help="The key that callers must send.")] = None,
@@ -159,7 +152,15 @@ def gateway(
 
     from tidehorn_client.gateway.app import make_app
 
-    uvicorn.run(make_app(url, api_key), host=host, port=port, access_log=False, timeout_graceful_shutdown=10)
+    # Clients and balancers must drop an idle connection first, or a request can meet one that is being closed.
+    uvicorn.run(
+        make_app(url, api_key),
+        host=host,
+        port=port,
+        access_log=False,
+        timeout_graceful_shutdown=10,
+        timeout_keep_alive=620,
+    )
 
 
 @app.command()
@@ -226,7 +227,7 @@ def generate(
 @app.command()
 def load_test(
     model: Annotated[str, Option(help="A speech or text model.")],
-    url: Annotated[str, Option(help="HOST:PORT for gRPC.")] = "127.0.0.1:8001",
+    url: GrpcUrl = "127.0.0.1:8001",
     concurrency: Annotated[list[int] | None, Option(min=1, help="Repeat it. By default 1, 4, 16 and 64.")] = None,
     rounds: Annotated[int, Option(min=1, help="Requests for each client, in each of three windows.")] = 3,
     audio: Annotated[Path | None, Option(help="For speech. By default a clip of three seconds.")] = None,

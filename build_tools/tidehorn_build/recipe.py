@@ -52,6 +52,16 @@ class Recipe(Formats, Spread, extra="forbid"):
         except ValidationError as error:
             raise TidehornError(f"{where}: {explain(error)}") from None
 
+    @classmethod
+    def from_flags(cls, flags: dict[str, Any]) -> "Recipe":
+        """A flag that may be repeated comes as a tuple."""
+        fields = {key: flags[key] for key in cls.model_fields if flags[key] not in (None, ())}
+        fields["attention_window"] = list(flags["attention_window"])
+        fields["lora"] = dict(entry.partition("=")[::2] for entry in flags["lora"])
+        if len(fields["lora"]) < len(flags["lora"]) or not all(fields["lora"].values()):
+            raise TidehornError("Each --lora must be NAME=PATH, with a name of its own.")
+        return cls.of(fields, "Wrong option")
+
 
 def check_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name) or name.endswith(
