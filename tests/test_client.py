@@ -32,8 +32,10 @@ def test_refusals_are_server_errors(url):
     with Client(url) as client:
         with pytest.raises(ServerError, match="corrupt"):
             client.transcribe(b"junk")
-        with pytest.raises(ServerError, match="absent"):
+        with pytest.raises(ServerError, match="no speech model absent; it has tiny"):
             client.transcribe(CLIP, "absent")
+        with pytest.raises(ServerError, match="no text model tiny; it has none"):
+            client.generate("Hi", "tiny", max_tokens=1)
         with pytest.raises(TypeError, match="langauge"):
             client.transcribe(CLIP, langauge="en")
 

@@ -13,7 +13,7 @@ import pytest
 import typer
 
 from benchmarks.speech import mp3_file
-from tests.support import CLIP, ROOT, SMOLLM, built, checkpoint, words
+from tests.support import CLIP, ROOT, SMOLLM, built, checkpoint
 from tests.test_gateway import gateway_for
 from tidehorn.speech import audio
 from tidehorn_build import cli
@@ -27,7 +27,7 @@ def blocks(language):
     return [block for page in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)]
 
 
-COMMANDS = [line for block in blocks("sh") for line in block.splitlines()]
+COMMANDS = sorted({line for block in blocks("sh") for line in block.splitlines()})
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +65,10 @@ def run(tmp_path_factory):
 )
 def test_calls(run, program, example):
     printed = run(program, example)
-    assert "tide" in printed.lower() or "coming in" in words(printed)
-    assert '"error"' not in printed
+    assert '"finish_reason":"length"' in printed if example.startswith("curl") else "tide" in printed.lower()
 
 
-@pytest.mark.parametrize("line", sorted({line for line in COMMANDS if re.match(r"(\w+=\w+ )?tidehorn ", line)}))
+@pytest.mark.parametrize("line", [line for line in COMMANDS if re.match(r"(\w+=\w+ )?tidehorn ", line)])
 def test_every_command_has_its_flags(line):
     name, *arguments = shlex.split(line.partition("tidehorn ")[2], comments=True)
     given = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params

@@ -67,12 +67,14 @@ class _Model:
         tensors = ShardedTensors(self.checkpoint, sharding)
         layers = Layers(tensors, getattr(torch, self.dtype), self.limits.max_sequence_length)
         adapters = Adapters(self.adapters, layers, sharding)
-        rewrites: list[Rewrite] = [partial(parallel.join_shards, sharding, layers)] * (recipe.tp > 1)
-        rewrites += [partial(windows.narrow, recipe.attention_window, recipe.sink_tokens)] * any(
-            recipe.attention_window
-        )
-        rewrites += [adapters, partial(quantisation.quantise, self.formats, self.device, layers)]
-        rewrites += [partial(parallel.keep_stage, recipe.tp, recipe.pp, rank)] * (recipe.ranks > 1)
+        steps: list[tuple[Rewrite, object]] = [  # in order, and whether each applies
+            (partial(parallel.join_shards, sharding, layers), recipe.tp > 1),
+            (partial(windows.narrow, recipe.attention_window, recipe.sink_tokens), any(recipe.attention_window)),
+            (adapters, True),
+            (partial(quantisation.quantise, self.formats, self.device, layers), True),
+            (partial(parallel.keep_stage, recipe.tp, recipe.pp, rank), recipe.ranks > 1),
+        ]
+        rewrites = [rewrite for rewrite, applies in steps if applies]
         family = self.family.model_copy(update=sharding.config)
         program = trace(family, layers, self.limits.page_size, rewrites, bool(self.adapters))
         adapters.check_all_used()

@@ -238,23 +238,10 @@ def load_test(
     """Run perf_analyzer over a range of concurrency, print a table, and plot latency against throughput."""
     if not (shutil.which("perf_analyzer") and find_spec("matplotlib")):
         raise TidehornError("This needs matplotlib, and perf_analyzer on PATH: pip install matplotlib perf-analyzer")
-    from tidehorn_client import Client, load_test
+    from tidehorn_client import load_test
 
-    with Client(url) as client:
-        configs = client.configs()
-    if model not in configs:
-        raise TidehornError(f"The server has no model {model}. It has {', '.join(configs) or 'none'}.")
-    text = any(port["name"] == "text_input" for port in configs[model]["input"])
-    streams = configs[model].get("model_transaction_policy", {}).get("decoupled", False)
     clip = (audio or files("tidehorn_build").joinpath("demo.flac")).read_bytes()
-    inputs = load_test.text_inputs(words, max_tokens) if text else load_test.speech_inputs(clip)
-    names = ["concurrency", "requests/s", "median ms", "p99 ms", *["first piece ms"] * streams, *["tokens/s"] * text]
-    print(*(f"{name:>15}" for name in names))
-    points = []
-    for point in load_test.measure(model, url, inputs, streams, concurrency or [1, 4, 16, 64], rounds, output):
-        points.append(point)
-        figures = [*point[1 : 4 + streams], *[point.requests_per_second * max_tokens] * text]
-        print(f"{point.concurrency:>15}", *(f"{figure:15.1f}" for figure in figures), flush=True)
+    points = load_test.tabulate(model, url, clip, words, max_tokens, concurrency or [1, 4, 16, 64], rounds, output)
     load_test.plot(points, model, output / "latency.png")
     print(f"The plot is {output / 'latency.png'}", file=sys.stderr)
 

@@ -54,11 +54,11 @@ class Recipe(Formats, Spread, extra="forbid"):
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Recipe":
-        """A flag that may be repeated comes as a tuple."""
         fields = {key: flags[key] for key in cls.model_fields if flags[key] not in (None, ())}
-        fields["attention_window"] = list(flags["attention_window"])
-        fields["lora"] = dict(entry.partition("=")[::2] for entry in flags["lora"])
-        if len(fields["lora"]) < len(flags["lora"]) or not all(fields["lora"].values()):
+        fields["attention_window"] = list(flags["attention_window"] or ())
+        entries = flags["lora"] or ()
+        fields["lora"] = dict(entry.partition("=")[::2] for entry in entries)
+        if len(fields["lora"]) < len(entries) or not all(fields["lora"].values()):
             raise TidehornError("Each --lora must be NAME=PATH, with a name of its own.")
         return cls.of(fields, "Wrong option")
 

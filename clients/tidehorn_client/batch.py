@@ -67,7 +67,8 @@ async def transcribe_files(
             else:
                 return as_json(transcript, file=shown) if kind == "json" else f"{shown}: {FORMATS[kind](transcript)}"
         except (OSError, ServerError) as error:
-            print(f"{shown}: {'it has no audio files' if path.is_dir() else error}", file=sys.stderr)
+            cause = error.strerror if isinstance(error, OSError) and error.filename == str(path) else error
+            print(f"{shown}: {'it has no audio files' if path.is_dir() else cause}", file=sys.stderr)
             done = False
         finally:
             progress.advance(bar)

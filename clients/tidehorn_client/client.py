@@ -80,6 +80,10 @@ def _inputs(options: Any, known: type) -> Arrays:
     }
 
 
+def kind_of(config: dict[str, Any]) -> str | None:
+    return next((KINDS[port["name"]] for port in config["input"] if port["name"] in KINDS), None)
+
+
 class AsyncClient:
     """`url` is HOST:PORT for gRPC, or http://HOST:PORT. A call may leave out `model` if just one fits."""
 
@@ -99,17 +103,14 @@ class AsyncClient:
         """Whether each is for "speech" or "text". The server is asked once, unless `fresh`."""
         if fresh or not self._models:
             configs = (await self.configs()).items()
-            self._models = {
-                name: KINDS[port["name"]]
-                for name, config in configs
-                for port in config["input"]
-                if port["name"] in KINDS
-            }
+            self._models = {name: kind for name, config in configs if (kind := kind_of(config))}
         return self._models
 
+    async def _names(self, kind: str, fresh: bool = False) -> list[str]:
+        return [name for name, own in (await self.models(fresh)).items() if own == kind]
+
     async def _only_model(self, kind: str) -> str:
-        names = [name for name, own in (await self.models()).items() if own == kind]
-        if len(names) != 1:
+        if len(names := await self._names(kind)) != 1:
             found = f"several: name one of {', '.join(names)}" if names else "none"
             raise ServerError(f"this needs a {kind} model, and the server has {found}")
         return names[0]
@@ -134,8 +135,7 @@ class AsyncClient:
                 raise ServerError(f"the audio has {size} bytes, and the limit is 1 GiB a request")
             content = audio if isinstance(audio, bytes) else await asyncio.to_thread(Path(audio).read_bytes)
             inputs["AUDIO"] = row(content)
-        model = model or await self._only_model("speech")
-        async with aclosing(self._call(model, inputs, "STOP", binary=True)) as responses:
+        async with aclosing(self._call("speech", model, inputs)) as responses:
             async for outputs in responses:
                 details = json.loads(outputs["DETAILS"][0])
                 segments = [
@@ -165,21 +165,27 @@ class AsyncClient:
         )
         names = ["text_output", "finish_reason", "num_input_tokens", "num_output_tokens"]
         wanted = names + ["output_log_probs"] * bool(options.get("return_log_probs"))  # each costs the server time
-        model = model or await self._only_model("text")
-        async with aclosing(self._call(model, inputs, "stop", wanted=wanted)) as responses:
+        async with aclosing(self._call("text", model, inputs, wanted)) as responses:
             async for outputs in responses:
                 text, reason, read, written = (outputs[name][0] for name in names)
                 yield Completion(text, reason, read, written, outputs.get("output_log_probs", []))
 
     async def _call(
-        self, model: str, inputs: Arrays, stop: str, binary: bool = False, wanted: Sequence[str] = ()
+        self, kind: str, model: str | None, inputs: Arrays, wanted: Sequence[str] = ()
     ) -> AsyncGenerator[Outputs]:
-        """If it is abandoned, it sends the input `stop`, since a model that does not stream cannot notice."""
-        name = uuid4().hex
+        """If it is abandoned, it sends a stop, since a model that does not stream cannot notice."""
+        model, name = model or await self._only_model(kind), uuid4().hex
+        stop, binary = ("STOP", True) if kind == "speech" else ("stop", False)
         try:
             async with aclosing(self._transport.call(model, inputs, name, binary, wanted)) as responses:
                 async for outputs in responses:
                     yield outputs
+        except ServerError as error:  # Triton has several obscure ways to refuse a model of the wrong kind
+            if error.status in ("NOT_FOUND", "INTERNAL") and model not in (names := await self._names(kind, True)):
+                raise ServerError(
+                    f"the server has no {kind} model {model}; it has {', '.join(names) or 'none'}", "NOT_FOUND"
+                ) from error
+            raise
         except (asyncio.CancelledError, GeneratorExit):
             with suppress(ServerError, TimeoutError):
                 async with asyncio.timeout(2):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tidehorn_client.client import Client, kind_of
 from tidehorn_client.errors import ServerError
 
 PROMPTS = 5000  # enough that few find their start already computed
@@ -69,6 +70,26 @@ def measure(
         latencies = (float(row[f"p{share} latency"]) / 1000 for share in (50, 99))
         first = _first_piece_ms(profile) if streams else None
         yield Point(level, float(row["Inferences/Second"]), next(latencies), next(latencies), first)
+
+
+def tabulate(
+    model: str, url: str, clip: bytes, words: int, tokens: int, levels: list[int], rounds: int, folder: Path
+) -> list[Point]:
+    """Prints a row as each level is measured. A speech model gets the `clip`, and a text model prompts."""
+    with Client(url) as client:
+        configs = client.configs()
+    if model not in configs:
+        raise ServerError(f"The server has no model {model}. It has {', '.join(configs) or 'none'}.")
+    text = kind_of(configs[model]) == "text"
+    streams = configs[model].get("model_transaction_policy", {}).get("decoupled", False)
+    names = ["concurrency", "requests/s", "median ms", "p99 ms", *["first piece ms"] * streams, *["tokens/s"] * text]
+    print(*(f"{name:>15}" for name in names))
+    inputs, points = text_inputs(words, tokens) if text else speech_inputs(clip), []
+    for point in measure(model, url, inputs, streams, levels, rounds, folder):
+        points.append(point)
+        figures = [*point[1 : 4 + streams], *[point.requests_per_second * tokens] * text]
+        print(f"{point.concurrency:>15}", *(f"{figure:15.1f}" for figure in figures), flush=True)
+    return points
 
 
 def plot(points: list[Point], model: str, path: Path) -> None:

@@ -71,9 +71,8 @@ class Transport:
 
     def _failure(self, message: str, status: str = "") -> ServerError:
         if "failed to connect" in message:
-            return ServerError(
-                f"cannot reach a server at {self.url}. Is `tidehorn serve` running? ({message})", "UNAVAILABLE"
-            )
+            advice = "Is `tidehorn serve` running? By default its gRPC is HOST:8001, and its HTTP http://HOST:8000."
+            return ServerError(f"cannot reach a server at {self.url}. {advice} ({message:.120})", "UNAVAILABLE")
         cause = re.sub(r"^(in ensemble '[^']*', )?(\[request id: [^]]*] )?", "", message)
         said = next((own for start, own in STATUSES.items() if re.match(start, cause)), "INTERNAL")
         return ServerError(message, status if status in StatusCode.__members__ else said)

@@ -76,9 +76,9 @@ class Sequence:
         """Gives the reason to finish, if there now is one."""
         self.tokens.append(token)
         self.log_probs.append(log_prob)
-        return (
-            "stop" if token in self.sampling.end_tokens else "length" if len(self.tokens) == self.final_length else ""
-        )
+        if token in self.sampling.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) == self.final_length else ""
 
     def branch(self, tokens: list[int], log_prob: float = 0, drafted: int = 0, **changes: Any) -> "Sequence":
         """`changes` are to its sampling."""

@@ -11,12 +11,8 @@ class Reach(NamedTuple):
 
     def most_pages(self, tokens: int, page_size: int, max_step_tokens: int) -> int:
         """Pages are given up only when one is taken, and the sinks and the window each end in part of one."""
-        needed = -(-tokens // page_size)
-        return (
-            min(needed, (self.sinks + self.window + max_step_tokens + MAX_DRAFT) // page_size + 4)
-            if self.window
-            else needed
-        )
+        needed, seen = -(-tokens // page_size), self.sinks + self.window + max_step_tokens + MAX_DRAFT
+        return min(needed, seen // page_size + 4) if self.window else needed
 
     def leave_behind(self, pages: list[int], position: int, page_size: int) -> list[int]:
         """Takes out the pages that no token from `position` on can see, and leaves zeros in their places."""

@@ -36,9 +36,7 @@ class TritonPythonModel(Transform):
             raise RequestError(f"the audio has {size} bytes, and the limit is 1 GiB a request")
         recordings, jobs = [], []
         for row in rows(inputs):
-            job = Job(
-                length=1, arrival=arrival, **self._options(row)
-            )  # refuses wrong options before the audio is decoded
+            job = Job(length=1, arrival=arrival, **self._options(row))  # before the audio, which is slow to decode
             if "AUDIO" in row:
                 samples = audio.from_file(row["AUDIO"][0])
             else:

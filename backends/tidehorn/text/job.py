@@ -53,12 +53,10 @@ class Job(BaseModel, extra="forbid", allow_inf_nan=False, ser_json_bytes="base64
             raise ValueError(f"num_return_sequences ({self.sequences}) is more than beam_width ({self.beam_width})")
         if self.beam_width > 1 and (self.num_draft_tokens or self.drafts):
             raise ValueError("beam_width cannot go with num_draft_tokens or draft_input_ids")
-        if (
-            bool(self.guided_decoding_guide) != bool(self.guided_decoding_guide_type)
-            and self.guided_decoding_guide_type != "json"
-        ):
+        kind = self.guided_decoding_guide_type
+        if kind != "json" and bool(kind) != bool(self.guided_decoding_guide):
             raise ValueError("guided_decoding_guide and guided_decoding_guide_type go together")
-        if self.guided_decoding_guide_type and self.end_id == -1:
+        if kind and self.end_id == -1:
             raise ValueError("a guide needs an end token, so end_id cannot be -1")
         return self
 
