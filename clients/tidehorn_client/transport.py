@@ -53,8 +53,8 @@ class Transport:
             raise ServerError(f"{url} is neither HOST:PORT nor a grpc, grpcs, http or https URL")
         self.url, self.http = url, scheme.startswith("http")
         self._library = import_module("tritonclient.http.aio" if self.http else "tritonclient.grpc.aio")
-        self._aiohttp: Any = self.http and import_module("aiohttp")  # it is slow to load
-        self._unreachable = self._aiohttp.ClientError if self.http else ConnectionError
+        self._aiohttp: Any = import_module("aiohttp") if self.http else None  # it is slow to load
+        self._unreachable = getattr(self._aiohttp, "ClientError", ConnectionError)
         options = {"conn_limit": 0, "conn_timeout": None} if self.http else {}  # long jobs hold their connections
         self._client = self._library.InferenceServerClient(address, ssl=scheme.endswith("s"), **options)
 
