@@ -71,7 +71,7 @@ def test_calls(run, program, example):
 @pytest.mark.parametrize("line", [line for line in COMMANDS if re.match(r"(\w+=\w+ )?tidehorn ", line)])
 def test_every_command_has_its_flags(line):
     name, *arguments = shlex.split(line.partition("tidehorn ")[2], comments=True)
-    given = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
+    given = typer.main.get_command(cli.app).commands[name].make_context(name, list(arguments)).params
     assert name != "build" or Recipe.from_flags(given).model == arguments[0]
 
 

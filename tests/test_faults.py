@@ -150,10 +150,11 @@ def test_memory_stays_flat_under_overload(server):
             calls = [client.transcribe(wave, "speech", **options) for _ in range(100)]
             return await asyncio.gather(*calls, return_exceptions=True)
 
-    for _ in range(8):
+    for _ in range(18):
         assert {each.status for each in asyncio.run(flood()) if isinstance(each, Exception)} == {"UNAVAILABLE"}
         sizes.append(sum(process.memory_info().rss >> 20 for process in stubs(server, "")))
-    assert min(sizes[-3:]) - max(sizes[:3]) < 50, sizes
+    # Buffers step up now and then to the most that was in flight. A leak adds to most floods.
+    assert np.median(np.diff(sizes[5:])) < 6, sizes
 
 
 def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(server):
