@@ -1,6 +1,7 @@
 """Overload, deaths and a long run of mixed requests, against `tidehorn serve` as a process."""
 
 import asyncio
+import os
 import random
 import re
 import subprocess
@@ -55,9 +56,10 @@ def repository(tmp_path_factory, small_whisper):
 @contextmanager
 def started(repository, log):
     command = [sys.executable, "-m", "tidehorn_build", "serve", "--repository", repository, *ANY_PORTS]
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}  # so that memory which is freed leaves the count
     with (
         open(log, "wb") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8") as process,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, encoding="utf-8", env=environment) as process,
     ):
         try:
             grpc, http, metrics = re.findall(r"127[\d.:]+", process.stdout.readline())
@@ -150,11 +152,12 @@ def test_memory_stays_flat_under_overload(server):
             calls = [client.transcribe(wave, "speech", **options) for _ in range(100)]
             return await asyncio.gather(*calls, return_exceptions=True)
 
-    for _ in range(18):
+    for _ in range(16):
         assert {each.status for each in asyncio.run(flood()) if isinstance(each, Exception)} == {"UNAVAILABLE"}
-        sizes.append(sum(process.memory_info().rss >> 20 for process in stubs(server, "")))
-    # Buffers step up now and then to the most that was in flight. A leak adds to most floods.
-    assert np.median(np.diff(sizes[5:])) < 6, sizes
+        memories = [process.memory_info() for process in stubs(server, "")]
+        sizes.append(sum(each.rss - each.shared for each in memories) >> 20)  # /dev/shm stays at its most
+    print("MiB:", sizes)
+    assert min(sizes[-4:]) - max(sizes[:4]) < 120  # it wanders by 50, and a tenth of each flood would be 120
 
 
 def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(server):
