@@ -93,11 +93,21 @@ class AsyncClient:
 
     @cached_property
     def _transport(self) -> Transport:
-        return Transport(self.url)
+        """Each protocol's library is slow to load, so only one is."""
+        scheme = self.url.rstrip("/").rpartition("://")[0]
+        if scheme in ("http", "https"):
+            from tidehorn_client.over_http import Http
+
+            return Http(self.url)
+        if scheme in ("", "grpc", "grpcs"):
+            from tidehorn_client.over_grpc import Grpc
+
+            return Grpc(self.url)
+        raise ServerError(f"{self.url} is neither HOST:PORT nor a grpc, grpcs, http or https URL")
 
     async def configs(self) -> dict[str, dict[str, Any]]:
         """Triton's config of each ensemble that is ready."""
-        return await self._transport.ensembles()
+        return {own["name"]: own for own in await self._transport.configs() if own.get("platform") == "ensemble"}
 
     async def models(self, fresh: bool = False) -> dict[str, str]:
         """Whether each is for "speech" or "text". The server is asked once, unless `fresh`."""
@@ -106,11 +116,11 @@ class AsyncClient:
             self._models = {name: kind for name, config in configs if (kind := kind_of(config))}
         return self._models
 
-    async def _names(self, kind: str, fresh: bool = False) -> list[str]:
+    async def names(self, kind: str, fresh: bool = False) -> list[str]:
         return [name for name, own in (await self.models(fresh)).items() if own == kind]
 
     async def _only_model(self, kind: str) -> str:
-        if len(names := await self._names(kind)) != 1:
+        if len(names := await self.names(kind)) != 1:
             found = f"several: name one of {', '.join(names)}" if names else "none"
             raise ServerError(f"this needs a {kind} model, and the server has {found}")
         return names[0]
@@ -181,7 +191,7 @@ class AsyncClient:
                 async for outputs in responses:
                     yield outputs
         except ServerError as error:  # Triton has several obscure ways to refuse a model of the wrong kind
-            if error.status in ("NOT_FOUND", "INTERNAL") and model not in (names := await self._names(kind, True)):
+            if error.status in ("NOT_FOUND", "INTERNAL") and model not in (names := await self.names(kind, True)):
                 raise ServerError(
                     f"the server has no {kind} model {model}; it has {', '.join(names) or 'none'}", "NOT_FOUND"
                 ) from error
@@ -194,7 +204,7 @@ class AsyncClient:
             raise
 
     async def close(self) -> None:
-        await self._transport.close()
+        await self._transport.client.close()
 
     async def __aenter__(self) -> Self:
         return self

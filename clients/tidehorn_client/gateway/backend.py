@@ -21,7 +21,7 @@ class Backend:
         """A model and its adapter, from NAME or NAME:ADAPTER. OpenAI's "whisper-1" means the only speech model."""
         name, _, adapter = given.partition(":")
         for fresh in False, True:
-            names = [own for own, its in (await self.client.models(fresh)).items() if its == kind]
+            names = await self.client.names(kind, fresh)
             if name in names or (name == "whisper-1" and kind == "speech" and len(names) == 1):
                 return name if name in names else names[0], adapter or None
         raise Problem(
