@@ -17,7 +17,7 @@ from tests.support import CLIP, ROOT, SMOLLM, built, checkpoint
 from tests.test_gateway import gateway_for
 from tidehorn.speech import audio
 from tidehorn_build import cli
-from tidehorn_build.recipe import Recipe
+from tidehorn_build.recipe import Recipe, given_flags
 from tidehorn_build.server import serving
 
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -72,7 +72,7 @@ def test_calls(run, program, example):
 def test_every_command_has_its_flags(line):
     name, *arguments = shlex.split(line.partition("tidehorn ")[2], comments=True)
     given = typer.main.get_command(cli.app).commands[name].make_context(name, list(arguments)).params
-    assert name != "build" or Recipe.from_flags(given).model == arguments[0]
+    assert name != "build" or Recipe.from_flags(given_flags(given)).model == arguments[0]
 
 
 @pytest.mark.parametrize("listing", blocks("toml"))

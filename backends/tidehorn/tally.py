@@ -1,15 +1,14 @@
 """What an engine has done since its metrics were last published."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
 
 MOST_TIMINGS = 200  # a busier engine publishes a sample, and one with no server does not pile them up
 
 
 @dataclass
 class Tally:
-    counts: Any = field(default_factory=Counter)  # of floats too, which the type of a Counter does not allow
+    counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     timings: deque[tuple[str, float]] = field(default_factory=lambda: deque(maxlen=MOST_TIMINGS))
 
     def take(self) -> "Tally":

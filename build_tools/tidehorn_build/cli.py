@@ -80,16 +80,16 @@ def build(
     memory_budget: Annotated[str | None, _limit(help="Memory for weights and pools, such as 20GiB.")] = None,
 ) -> None:
     """Build a checkpoint into a model repository."""
-    from tidehorn_build.recipe import Recipe, read_listing
+    from tidehorn_build.recipe import Recipe, given_flags, read_listing
     from tidehorn_build.repository import build_listed
 
+    given = given_flags(context.params)
     if model is None:
-        given = [key for key in ("name", *Recipe.model_fields) if context.params[key] not in (None, ())]
-        if given or not read_listing(repository):
+        if given or name or not read_listing(repository):
             raise TidehornError(f"Name a MODEL, or list models and their options in {repository / 'models.toml'}.")
         build_listed(repository)
     else:
-        recipe = Recipe.from_flags(context.params)
+        recipe = Recipe.from_flags(given)
         from tidehorn_build.build import build as build_model
 
         build_model(recipe, name or Path(model).resolve().name.removesuffix(".pt"), repository)

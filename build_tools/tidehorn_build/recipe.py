@@ -54,13 +54,17 @@ class Recipe(Formats, Spread, extra="forbid"):
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any]) -> "Recipe":
-        fields = {key: flags[key] for key in cls.model_fields if flags[key] not in (None, ())}
-        fields["attention_window"] = list(flags["attention_window"] or ())
-        entries = flags["lora"] or ()
-        fields["lora"] = dict(entry.partition("=")[::2] for entry in entries)
-        if len(fields["lora"]) < len(entries) or not all(fields["lora"].values()):
+        entries = flags.get("lora", ())
+        lora = dict(entry.partition("=")[::2] for entry in entries)
+        if len(lora) < len(entries) or not all(lora.values()):
             raise TidehornError("Each --lora must be NAME=PATH, with a name of its own.")
+        fields = flags | {"lora": lora, "attention_window": list(flags.get("attention_window", ()))}
         return cls.of(fields, "Wrong option")
+
+
+def given_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's that belong in a recipe, and were set."""
+    return {key: flags[key] for key in Recipe.model_fields if flags[key] not in (None, ())}
 
 
 def check_name(name: str) -> None:

@@ -11,7 +11,7 @@ from tidehorn.executors import Run, onnx_path, open_executor
 from tidehorn.manifest import ExecutorName, Manifest
 from tidehorn.program import Block, Program
 
-# A plan must win by this factor. In a step it also stops the kernels around it from starting early, which is not timed.
+# A plan must win by this factor, an allowance for what is not timed: the kernels around it cannot start early.
 CANDIDATES: dict[ExecutorName, float] = {"tensorrt": 1.08, "torch": 1}
 COLD_BYTES = 192 << 20  # in a real step a layer's weights are not in the GPU's cache, so this many are gone through
 MOST_COPIES, REPLAYS = 16, 7

@@ -20,7 +20,7 @@ from tidehorn.decoding.sequence import GuideType
 from tidehorn.errors import RequestError
 
 FREE = '%llguidance {"no_forcing": true}\n'  # it also keeps llguidance's threads out of Python
-MOST_THREADS = 4  # waking more takes longer than they save
+MOST_THREADS = 4  # by default it would take every core, from the loop and the other models
 
 
 @cache
@@ -64,11 +64,14 @@ class Guides:
         self.special_token_ids = [index for index, spelling in enumerate(spellings) if not spelling]
         self.tokens = [spelling or b"<%d>" % index for index, spelling in enumerate(spellings)]
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=end_tokens)
-        self.compile = lru_cache(32)(self._compile)  # whoever reads with a guide copies it first
+        self._compiled = lru_cache(32)(self._compile)
 
     def __call__(self, text: bytes) -> list[int]:
         """llguidance would ask for the tokens of text that a grammar forces. With `FREE`, the model picks them."""
         return []
+
+    def make(self, kind: GuideType, source: str) -> Guide:
+        return self._compiled(kind, source).copy()
 
     def _compile(self, kind: GuideType, source: str) -> Guide:
         try:

@@ -4,7 +4,7 @@ A draft is right where it equals the token that the model chooses there. A draw 
 the logits, so the output is what it would have been without drafts, whether greedy or sampled.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from math import isfinite
@@ -28,7 +28,9 @@ def _right(path: Sequence) -> int:
     return next((n for n in range(path.drafted) if path.picks[start + n][0] != path.tokens[start + n]), path.drafted)
 
 
-async def speculate(decoder: Decoder, sequence: Sequence, draft: Drafter, most: int, counts: Counter[str]) -> None:
+async def speculate(
+    decoder: Decoder, sequence: Sequence, draft: Drafter, most: int, counts: defaultdict[str, float]
+) -> None:
     """Does to `sequence` what `decoder.generate` would. `counts` gains the drafted and the accepted tokens."""
     scheduler = decoder.scheduler
     # Each choice takes a row of the head, and a recurrent model needs a second seat.
@@ -43,7 +45,8 @@ async def speculate(decoder: Decoder, sequence: Sequence, draft: Drafter, most: 
                 await decoder.generate(*paths)
                 best, start = max(paths, key=_right), len(sequence.tokens)
                 right = _right(best)
-                counts.update(drafted_tokens=best.drafted, accepted_tokens=right)
+                counts["drafted_tokens"] += best.drafted
+                counts["accepted_tokens"] += right
                 sequence.logits = best.logits
                 for token, log_prob in map(best.picks.__getitem__, range(start, start + right + 1)):
                     if not isfinite(log_prob):

@@ -37,6 +37,7 @@ class Call:
     ahead: int = 0  # calls in the engine when it came
     held: int = 0  # bytes of their inputs and its own
     task: asyncio.Task[None] = field(init=False)
+    arrival: float = field(default_factory=monotonic)
     checked: float = field(default_factory=monotonic)  # when postprocessing last got its ticket
     sent: float = field(default_factory=monotonic)  # when it last had a chance to be checked
 

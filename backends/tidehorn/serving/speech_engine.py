@@ -24,7 +24,7 @@ class TritonPythonModel(EngineAdapter):
 
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = [Job.model_validate_json(job) for [job] in call.inputs["JOB"]]
-        if not self.admit(call, jobs[0].stop, jobs[0].arrival or call.checked):
+        if not self.admit(call, jobs[0].stop, jobs[0].arrival or call.arrival):
             return {"RESULT": [TRANSCRIPTS.dump_json([Transcript(language="", duration=0)])]}
 
         def emit(row: int, piece: Transcript) -> None:

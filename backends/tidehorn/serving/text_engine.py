@@ -39,7 +39,7 @@ class TritonPythonModel(EngineAdapter):
 
     async def answer(self, call: Call) -> dict[str, Any]:
         jobs = list(map(_job, rows(call.inputs)))
-        arrival = float(call.inputs["ARRIVAL"].min()) if "ARRIVAL" in call.inputs else call.checked
+        arrival = float(call.inputs["ARRIVAL"].min()) if "ARRIVAL" in call.inputs else call.arrival
         if not self.admit(call, any(job.stop for job in jobs), arrival):
             return self._outputs(call, [Job()], [Piece(finish_reason="cancelled")])
         if len({job.sequences for job in jobs}) != 1:

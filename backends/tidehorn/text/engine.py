@@ -86,9 +86,7 @@ class TextEngine:
         if job.guided_decoding_guide_type:
             if not self.guides:
                 raise RequestError("a guide needs an end token, and this model has none")
-            guide = await asyncio.to_thread(
-                self.guides.compile, job.guided_decoding_guide_type, job.guided_decoding_guide
-            )
+            guide = await asyncio.to_thread(self.guides.make, job.guided_decoding_guide_type, job.guided_decoding_guide)
         return Sequence(tokens, sampling, tap=tap, guide=guide)
 
     def _sampling(self, job: Job) -> Sampling:
@@ -176,7 +174,6 @@ class TextEngine:
 
     async def _search(self, job: Job, root: Sequence) -> list[Piece]:
         pieces: list[Piece] = []
-        root.guide = root.guide and root.guide.copy()
         found = await beam_search(self.decoder, root, job.beam_width, job.length_penalty)
         for hypothesis in (found * job.sequences)[: job.sequences]:  # bans can leave fewer endings than beams
             output = Output(job, self.vocabulary, root.sampling.end_tokens)
