@@ -38,10 +38,10 @@ CLIENTS, PASSAGE = 16, 512
 
 
 def passages(folder: Path, count: int) -> list[list[int]]:
-    """The openings of the longest topics of Python's own manual, which is prose that every machine has."""
-    texts = sorted(set(topics.values()), key=len, reverse=True)[:count]
-    vocabulary = Vocabulary.open(folder)
-    return [vocabulary.prompt(" ".join(text.split()))[:PASSAGE] for text in texts]
+    """Spread evenly through Python's own manual, which is prose that every machine has."""
+    words, vocabulary = " ".join(sorted(set(topics.values()))).split(), Vocabulary.open(folder)
+    starts = np.linspace(0, len(words) - PASSAGE, count, dtype=int)
+    return [vocabulary.prompt(" ".join(words[start : start + PASSAGE]))[:PASSAGE] for start in starts]
 
 
 def losses(folder: Path, texts: list[list[int]]) -> Tensor:
@@ -107,7 +107,7 @@ def main(
     model: Annotated[str, Argument(help="A hub id or a folder.")],
     build: Annotated[list[str], Option(help="As for the speed benchmark.")] = ["executor=auto"],
     speech: Annotated[Path | None, Option(help="For Whisper, the folder of real speech.")] = None,
-    count: Annotated[int | None, Option(help="How many clips or passages. By default all clips, or 16.")] = None,
+    count: Annotated[int | None, Option(help="How many clips or passages. By default all clips, or 64.")] = None,
     faster_whisper: bool = False,
 ) -> None:
     source, clips = locate(model, Path()), list[dict[str, Any]]()
@@ -129,7 +129,7 @@ def main(
                     report(options, *asyncio.run(transcribe(server.grpc, paths)))
             else:
                 folder = engine_folder(repository, "model")
-                print(f"{options}: perplexity {perplexity(folder, passages(folder, count or 16)):.3f}", flush=True)
+                print(f"{options}: perplexity {perplexity(folder, passages(folder, count or 64)):.3f}", flush=True)
         for name, result in (_faster_whisper(source, paths, Path(scratch, "peer")) if faster_whisper else {}).items():
             report(name, *result)
 

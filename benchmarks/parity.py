@@ -26,6 +26,7 @@ def decode_with_logits(decoder: Decoder, sequences: list[Sequence]) -> list[Tens
     while previous or scheduler.running or scheduler.waiting:
         step = scheduler.schedule()
         current = (step, runner.run(step)) if step.tokens else None
+        runner.fill_logits(step)
         for row, scores in zip(step.choosing, runner.logits[: len(step.choosing)].clone()):
             logits[row.sequence].append(scores)
         if previous:

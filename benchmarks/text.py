@@ -38,6 +38,7 @@ def text_logit_error(decoder: Decoder, peer: Any, prompts: list[list[int]], toke
     for sequence, logits in list(zip(sequences, decode_with_logits(decoder, sequences)))[:: len(prompts) // 6 + 1]:
         with torch.inference_mode():
             expected = peer(torch.tensor([sequence.tokens[:-1]], device=peer.device)).logits[0, -tokens:]
+        assert logits.argmax(1).tolist() == sequence.output
         errors.append(relative_error(logits, expected))
     return float(np.max(errors))
 

@@ -61,8 +61,8 @@ def test_cross_attention(kernel_device, kernel_dtype, spans):
     assert_close(mixer.tuned(batch, cache, queries)[:tokens], expected[:tokens], kernel_dtype)
 
 
-@pytest.mark.parametrize("kind, loss", [("int8", 0.015), ("fp8", 0.06)])
-def test_8_bit_caches(kernel_device, kernel_dtype, kind, loss):
+@pytest.mark.parametrize("kind, loss, reach", [("int8", 0.015, ()), ("int8", 0.015, (37, 4)), ("fp8", 0.06, ())])
+def test_8_bit_caches(kernel_device, kernel_dtype, kind, loss, reach):
     if kernel_dtype == torch.float32:
         pytest.skip("on a GPU the formats go with 16 bits")
     batch, tokens, pages = make_batch(kernel_device, [(0, 70), (0, 1), (0, 3)])
@@ -72,7 +72,7 @@ def test_8_bit_caches(kernel_device, kernel_dtype, kind, loss):
         angles, sources = torch.randn(70, 32), torch.randperm(ENTRIES).int()
     qkv[:, 6 * 64 :] *= 0.01
     rotary = torch.stack([angles.cos(), angles.sin()], 1)
-    own, keep, cross = SelfAttention("a", 4, 2), KeepSource("b", 2), CrossAttention("b", 2, 100)
+    own, keep, cross = SelfAttention("a", 4, 2, False, *reach), KeepSource("b", 2), CrossAttention("b", 2, 100)
 
     def outputs(form, cache):
         paged, encoded = (
@@ -90,8 +90,10 @@ def test_8_bit_caches(kernel_device, kernel_dtype, kind, loss):
         assert relative_error(plain, exact) < loss + TOLERANCE[kernel_dtype]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_window_attention(dtype):
-    qkv = torch.randn(2, 1500, 3 * 384).to(dtype)
-    assert_close(WindowAttention(6).tuned(qkv.cuda()), WindowAttention(6).plain(qkv.float()), dtype)
+@pytest.mark.parametrize("spread", [1, 4])
+def test_window_attention(kernel_device, kernel_dtype, spread):
+    if (kernel_device, kernel_dtype) == ("cpu", torch.float32):
+        pytest.skip("this form is cuDNN's")
+    qkv = (torch.randn(2, 1500 if kernel_device == "cuda" else 150, 3 * 128) * spread).to(kernel_dtype)
+    mixer = WindowAttention(2)
+    assert_close(mixer.tuned(qkv.to(kernel_device)), mixer.plain(qkv.float()), kernel_dtype)

@@ -22,7 +22,7 @@ def test_kernel_draws_what_the_plain_form_draws(kernel_device):
     indices = torch.arange(len(settings), dtype=torch.int32)
     expected = choice.choose(logits[:, :9001], indices, settings)
     logits, indices, settings = (tensor.to(kernel_device) for tensor in (logits, indices, settings))
-    tokens, log_probs = choice_kernel.choose(logits[:, :9001], indices, settings)
+    tokens, log_probs = choice_kernel.choose(logits.half()[:, :9001], indices, settings)
     assert tokens.tolist() == expected[0].tolist()
     torch.testing.assert_close(log_probs.cpu(), expected[1])
 

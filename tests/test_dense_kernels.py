@@ -28,9 +28,10 @@ def weights(name, dtype, weight, bias):
 
 @pytest.mark.parametrize("name", ["", *FORMATS])
 @pytest.mark.parametrize("rms, kind, extras", [(True, "swiglu", True), (False, "gelu", True), (None, None, False)])
-def test_vector_product(kernel_device, kernel_dtype, rms, kind, extras, name):
+def test_vector_product(kernel_device, kernel_dtype, monkeypatch, rms, kind, extras, name):
     from tidehorn.executors.vector_kernel import vector_product
 
+    monkeypatch.setattr("tidehorn.executors.vector_kernel.PACKED_WARPS", 16)  # several turns, and a ragged last one
     outputs = 2 * (2051 if kernel_device == "cuda" else 9)
     x, gain, shift, weight, bias = randoms(kernel_device, kernel_dtype, (1, 1344), 1344, 1344, (outputs, 1344), outputs)
     norm, activation = None if rms is None else Norm(rms, 1e-5), kind and Activation(kind)
@@ -41,6 +42,19 @@ def test_vector_product(kernel_device, kernel_dtype, rms, kind, extras, name):
     residual = torch.randn_like(expected) if extras else None
     result = vector_product(norm, activation, x, gain, shift, residual, *given)
     assert_close(result, expected + residual if extras else expected, FP8 if name == "fp8" else kernel_dtype)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["int8", "int4"])
+@pytest.mark.parametrize("broken", [torch.inf, torch.nan])
+def test_a_vector_product_does_not_hide_an_overflow(kernel_device, name, broken):
+    from tidehorn.executors.vector_kernel import vector_product
+
+    x, weight = randoms(kernel_device, torch.half, (1, 256), (4, 256))
+    x[0, 77] = broken
+    assert (
+        not vector_product(None, None, x, None, None, None, *weights(name, x.dtype, weight, None)[1]).isfinite().any()
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)

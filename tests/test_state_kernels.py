@@ -89,8 +89,11 @@ def test_selective_scan(kernel_device, kernel_dtype, spans):
         (1, 16, 16, 1, (0, 9), 1, "float32"),
     ],
 )
-def test_chunked_scan(kernel_device, kernel_dtype, heads, dim, size, groups, limits, deferred, state_dtype):
+def test_chunked_scan(
+    kernel_device, kernel_dtype, monkeypatch, heads, dim, size, groups, limits, deferred, state_dtype
+):
     """Singles wait and are folded in, by each other and by chunks, and start from the gaps that chunks leave."""
+    monkeypatch.setattr("tidehorn.mixers.chunked_scan_kernels.CROWD", 3)  # two tokens and the padding
     mixer = ChunkedScan("s", dim, size, groups, *limits, deferred, state_dtype=state_dtype)
     oracle = replace(mixer, state_dtype="float32")
     width, positions, states = heads * dim + 2 * groups * size, [0, 0], {}

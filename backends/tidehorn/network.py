@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from tidehorn.mixers.base import Batch, Stateful
 from tidehorn.operators import Operator
 from tidehorn.program import EXTRA, BlockCall, Call, Pass, Program, bucket_for
 
+FINEST = 128  # tokens between two sizes, which is a tile of a matrix product
 Tap = Callable[[str, Tensor, Tensor], None]  # is shown each named mixer's name, first input and output
 
 
@@ -83,8 +85,14 @@ class Network:
         self.states = {name: layer for state, alike in names.items() for name, layer in zip(alike, self._stacks[state])}
 
     def sizes(self, name: str) -> list[int]:
-        """The buckets that a pass was built for."""
-        return next(list(sizes) for block, sizes in self.manifest.executors.items() if block.startswith(f"{name}-"))
+        """The sizes that a pass is padded to: its buckets, and finer ones inside those where no plan fixes a shape."""
+        blocks = [by_size for block, by_size in self.manifest.executors.items() if block.startswith(f"{name}-")]
+        sizes = list(blocks[0])
+        for low, high in pairwise(blocks[0]):
+            if all(by_size[high] != "tensorrt" for by_size in blocks):
+                gap = max(FINEST, 1 << low.bit_length() >> 4)
+                sizes += range(low + gap, high, gap)
+        return sorted(sizes)
 
     def extras(self, mixer: str) -> dict[str, Tensor]:
         """The tensors that a mixer keeps beside its state."""

@@ -13,7 +13,7 @@ from tidehorn_build.recipe import Recipe
 
 EXECUTORS: dict[DeviceName, ExecutorName] = {"cuda": "tensorrt", "cpu": "onnxruntime"}
 USUAL_LENGTH = 32768  # more costs memory for each seat, so it has to be asked for
-ENCODER_BATCH = 8  # windows; the encoder's matrix products gain nothing from more
+ENCODER_BATCH = 16  # windows; the encoder's matrix products gain nothing from more
 
 
 def choose_target(recipe: Recipe) -> tuple[DeviceName, ExecutorName]:
@@ -81,7 +81,7 @@ def buckets(name: str, limits: Limits) -> list[int]:
     Under 64 tokens a block's time goes into reading its weights, so padding is nearly free and the sizes are sparse.
     """
     if name.startswith("encode"):
-        return [size for size in (1, 2, 4, ENCODER_BATCH) if size <= limits.max_batch_size]
+        return [size for size in (1, 2, 4, 8, ENCODER_BATCH) if size <= limits.max_batch_size]
     if name == "head":
         largest, sizes = limits.max_batch_size, [1, 16, *(64 << n for n in range(8))]
     else:

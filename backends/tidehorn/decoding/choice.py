@@ -48,6 +48,7 @@ def _draw(logits: Tensor, index: Tensor, temperature: float, top_k: float, top_p
 
 def choose(logits: Tensor, indices: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens, and their log-probabilities before temperature and truncation."""
+    logits = logits.float()
     tokens = logits.argmax(1)
     for row, numbers in enumerate(settings.tolist()):
         if numbers[0] > 0:

@@ -33,7 +33,7 @@ def _weigh(
     below = tl.full([BLOCK], -INFINITY, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        x = tl.load(row + ids, ids < VOCAB, -INFINITY)
+        x = tl.load(row + ids, ids < VOCAB, -INFINITY).to(tl.float32)
         kept = (x >= cut) & (x > -INFINITY)
         weight += tl.where(kept, tl.exp((tl.where(kept, x, peak) - peak) * scale), 0.0)
         above = tl.minimum(above, tl.where(kept, x, INFINITY))
@@ -70,7 +70,7 @@ def _choose(
     invalid = tl.zeros([BLOCK], tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        x = tl.load(row + ids, ids < VOCAB, -INFINITY)
+        x = tl.load(row + ids, ids < VOCAB, -INFINITY).to(tl.float32)
         best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
         invalid |= tl.where(x < INFINITY, 0, 1)
     peak = tl.max(best)
@@ -89,7 +89,7 @@ def _choose(
         best = tl.full([BLOCK], -INFINITY, tl.float32)
         for start in range(0, VOCAB, BLOCK):
             ids = start + tl.arange(0, BLOCK)
-            x = tl.load(row + ids, ids < VOCAB, -INFINITY)
+            x = tl.load(row + ids, ids < VOCAB, -INFINITY).to(tl.float32)
             uniform = ((_mix(stream + ids.to(tl.uint32) * GOLDEN) >> 9).to(tl.float32) + 0.5) / (1 << 23)
             x = tl.where(x >= low, (x - peak) / temperature - tl.log(-tl.log(uniform)), -INFINITY)
             best_ids, best = tl.where(x > best, ids, best_ids), tl.where(x > best, x, best)
@@ -100,7 +100,7 @@ def _choose(
 
 def choose(logits: Tensor, indices: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
     rows, vocab = logits.shape
-    tokens, log_probs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows)
+    tokens, log_probs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows, dtype=torch.float32)
     block = min(8192, triton.next_power_of_2(vocab))
     _choose[rows,](logits, indices, settings, tokens, log_probs, logits.stride(0), vocab, block, num_warps=16)
     return tokens, log_probs

@@ -51,7 +51,7 @@ class Runner:
         self._candidates = min(limits.max_beam_width + max(limits.max_beam_width, ends), self.logits.shape[1])
         self._ranked = device.zeros(max_rows, 2 + 2 * self._candidates, dtype=torch.float32)
         for size in reversed(self.row_sizes):
-            for work in self._head, self._apply_guides, self._choose, self._rank:
+            for work in self._head, self._apply_guides, self._choose, self._rank, self._head_and_choose:
                 device.prepare(work, size)
             for index in range(len(rules)):
                 device.prepare(self._apply_rule, size, index)
@@ -61,7 +61,7 @@ class Runner:
         return self.choose(step)
 
     def start(self, step: Step) -> None:
-        """Launches the step as far as its logits."""
+        """Launches the step's layers, and its head too if the host has work to do before the choice."""
         if step.admitted:
             self._admit(step.admitted, step.copies.get("seats", {}))
         order = self.forward.order(step)
@@ -81,20 +81,30 @@ class Runner:
         for sequence, position, tokens in watched:
             if hidden is not None and sequence.sampling.context_logits:
                 self._keep_context_logits(sequence, position, hidden[tokens])
-        if step.choosing:
-            self.device.launch(self._head, self._size(step))
+        if step.special:
+            self.fill_logits(step)
         for index, (sequence, position, length) in enumerate(step.choosing if step.special else ()):
             if sequence.sampling.generation_logits:
                 sequence.logits[position + length - 1] = self.device.download(self.logits[index : index + 1])
+
+    def fill_logits(self, step: Step) -> None:
+        """A step that no rule, guide or beam has a part in leaves `logits` alone."""
+        if step.choosing:
+            self.device.launch(self._head, self._size(step))
 
     def choose(self, step: Step) -> Download:
         """Launches the rest, and the download of what `Scheduler.finish` takes. Guides need their tokens known."""
         device, size = self.device, self._size(step)
         ranked = any(row.sequence.sampling.branching and row.sequence.sampling.ranked for row in step.choosing)
-        if step.choosing:
-            for index, users in enumerate(self._users):
-                if users and not users.isdisjoint(row.sequence.seat for row in step.choosing):
-                    device.launch(self._apply_rule, size, index)
+        seats = [row.sequence.seat for row in step.choosing]
+        rules = [index for index, users in enumerate(self._users) if users and not users.isdisjoint(seats)]
+        if seats and not (step.special or rules or ranked):
+            device.launch(self._head_and_choose, size)
+        elif seats:
+            if not step.special:
+                self.fill_logits(step)
+            for index in rules:
+                device.launch(self._apply_rule, size, index)
             if any(sequence.guide for sequence in step.special):
                 allowed = device.staging(self._allowed[: len(step.choosing)])
                 guides.mark_allowed(step.choosing, allowed.numpy())
@@ -160,12 +170,18 @@ class Runner:
         rows = self._rows(size)
         self.rules[index].apply(self.logits[:size], rows, self._settings[index][rows.seats])
 
-    def _choose(self, size: int) -> None:
+    def _head_and_choose(self, size: int) -> None:
+        """Where nothing else reads the logits, they need no copy in FP32."""
+        self._choose(size, self.network.run("head", None, self.forward.hidden[:size])[:, : self.logits.shape[1]])
+
+    def _choose(self, size: int, logits: Tensor | None = None) -> None:
         choose = choice.choose
         if self.device.tuned:
             from tidehorn.decoding.choice_kernel import choose
         rows = self._rows(size)
-        tokens, log_probs = choose(self.logits[:size], rows.chosen, self._choices[rows.seats])
+        tokens, log_probs = choose(
+            self.logits[:size] if logits is None else logits, rows.chosen, self._choices[rows.seats]
+        )
         self.history[rows.seats, rows.lengths] = tokens
         self._results[:size, 0], self._results[:size, 1] = tokens, log_probs
 

@@ -15,6 +15,7 @@ from tidehorn.overlap import OVERLAP, follow
 from tidehorn.quantised import FP8
 
 ROW_SHARE = 512  # values for each warp
+MANY_ROWS = 2048  # from here on, twice as many are quicker
 
 
 @triton.jit
@@ -95,10 +96,11 @@ def add_norm(
     total = x if update is None else torch.empty_like(x)
     normed, *pointers = _result(x, x.shape[-1], gain.dtype, fp8)
     width = x.shape[-1] // norm.groups
-    block = triton.next_power_of_2(width)
-    _add_norm[x.numel() // width,](
+    rows, block = x.numel() // width, triton.next_power_of_2(width)
+    share = ROW_SHARE * (2 if rows >= MANY_ROWS else 1)
+    _add_norm[rows,](
         x, update, gain, shift, total, *pointers, width, norm.groups, norm.spared, norm.rms, norm.eps, block,
-        num_warps=min(16, max(1, block // ROW_SHARE)), launch_pdl=OVERLAP,
+        num_warps=min(16, max(1, block // share)), launch_pdl=OVERLAP,
     )  # fmt: skip
     return normed, total
 

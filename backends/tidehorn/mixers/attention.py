@@ -47,6 +47,10 @@ class WindowAttention(Mixer):
         return scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2).contiguous()
 
     def tuned(self, qkv: Tensor) -> Tensor:
+        from tidehorn.mixers.window_attention_kernel import attend_window, suits
+
+        if suits(qkv, self.heads):
+            return attend_window(qkv, self.heads)
         fastest_first = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
         with sdpa_kernel(fastest_first, set_priority=True):
             return self.plain(qkv)

@@ -14,9 +14,9 @@ from tidehorn.mixers.base import TILE, Batch
 from tidehorn.mixers.scan import ChunkedScan
 from tidehorn.mixers.scan_kernel import gated, softplus
 from tidehorn.mixers.spans import read_span
-from tidehorn.overlap import OVERLAP, follow
+from tidehorn.overlap import OVERLAP
 
-JOINED_HEADS, JOIN_WARPS, READ_WARPS, CHUNK_WARPS = 8, 2, 4, 4
+MOST_HEADS, CROWD = 8, 128  # for one program, once there are this many single tokens
 PLACES = tl.constexpr(16)  # the most tokens that can wait
 
 
@@ -45,16 +45,16 @@ def _step(
 
 
 @triton.jit
-def _x(rows: tl.tensor, there: tl.tensor, S: tl.tuple) -> Any:
-    """Pointers to this head's channels in rows [tokens], and their mask."""
+def _x(rows: tl.tensor, there: tl.tensor, head: tl.tensor, S: tl.tuple) -> Any:
+    """Pointers to a head's channels in rows [tokens], and their mask."""
     offset = tl.arange(0, S.block_d)[None, :]
-    return rows[:, None] + tl.program_id(0) * S.dim + offset, there[:, None] & (offset < S.dim)
+    return rows[:, None] + head * S.dim + offset, there[:, None] & (offset < S.dim)
 
 
 @triton.jit
-def _b(rows: tl.tensor, there: tl.tensor, S: tl.tuple, HEADS: tl.constexpr = 1) -> Any:
+def _b(rows: tl.tensor, there: tl.tensor, head: tl.tensor, S: tl.tuple) -> Any:
     """The same for its group's B."""
-    slot, group = tl.arange(0, S.block_n)[None, :], tl.program_id(0) * HEADS // (S.heads // S.groups)
+    slot, group = tl.arange(0, S.block_n)[None, :], head // (S.heads // S.groups)
     return rows[:, None] + S.heads * S.dim + group * S.size + slot, there[:, None] & (slot < S.size)
 
 
@@ -64,10 +64,15 @@ def _load(place: tl.tuple) -> Any:
 
 
 @triton.jit
-def _state(states: tl.tensor, seat: tl.tensor, S: tl.tuple) -> Any:
+def _store(place: tl.tuple, values: tl.tensor) -> None:
+    tl.store(place[0], values.to(place[0].dtype.element_ty), place[1])
+
+
+@triton.jit
+def _state(states: tl.tensor, seat: tl.tensor, head: tl.tensor, S: tl.tuple) -> Any:
     offset, slot = tl.arange(0, S.block_d)[:, None], tl.arange(0, S.block_n)[None, :]
-    head = states + (seat * S.heads + tl.program_id(0)) * (S.dim * S.size)
-    return head + offset * S.size + slot, (offset < S.dim) & (slot < S.size)
+    start = states + (seat * S.heads + head) * (S.dim * S.size)
+    return start + offset * S.size + slot, (offset < S.dim) & (slot < S.size)
 
 
 @triton.jit
@@ -95,107 +100,90 @@ def _scan_chunk(
     states: tl.tensor, recent: tl.tensor, steps: tl.tensor, convolved: tl.tensor, a: tl.tensor, d: tl.tensor,
     dt_bias: tl.tensor, projected: tl.tensor, mixed: tl.tensor, spans: tl.tensor, S: tl.tuple, BLOCK_T: tl.constexpr,
 ) -> None:  # fmt: skip
-    rate, skip, lane = tl.load(a + tl.program_id(0)), tl.load(d + tl.program_id(0)), tl.arange(0, BLOCK_T)
+    head, lane = tl.program_id(0), tl.arange(0, BLOCK_T)
+    rate, skip = tl.load(a + head), tl.load(d + head)
     first, length, position, seat, _source, _pages, _skipped = read_span(spans, tl.program_id(1))
     if length == 0:
         return
-    kept, held = _state(states, seat, S)
+    kept, held = _state(states, seat, head, S)
     state = tl.load(kept, held & (position > 0), 0.0).to(tl.float32)
-    step_places, places = _waiting(recent, steps, seat, tl.program_id(0), S)
+    step_places, places = _waiting(recent, steps, seat, head, S)
     if position % S.deferred:
         waited = tl.load(step_places, tl.arange(0, PLACES) < position % S.deferred, 0.0)
-        state = _fold(
-            state, *_remains(waited, rate), _load(_x(places, waited > 0, S)), _load(_b(places, waited > 0, S))
-        )
+        old_x, old_b = _load(_x(places, waited > 0, head, S)), _load(_b(places, waited > 0, head, S))
+        state = _fold(state, *_remains(waited, rate), old_x, old_b)
     for start in range(0, length, BLOCK_T):
         token, there = first + start + lane, start + lane < length
         rows = convolved + token * (S.heads * S.dim + 2 * S.groups * S.size)
-        x, b, c = _load(_x(rows, there, S)), _load(_b(rows, there, S)), _load(_b(rows + S.groups * S.size, there, S))
-        gate = _load(_x(projected + token * S.stride, there, S))
-        step = _step(projected, dt_bias, token, tl.program_id(0), there, S)
+        x, gate = _load(_x(rows, there, head, S)), _load(_x(projected + token * S.stride, there, head, S))
+        b, c = _load(_b(rows, there, head, S)), _load(_b(rows + S.groups * S.size, there, head, S))
+        step = _step(projected, dt_bias, token, head, there, S)
         decay = tl.cumsum(step, 0) * rate
         fade = tl.exp(tl.minimum(decay[:, None] - decay[None, :], 0.0)) * step[None, :]
         within = tl.where(lane[:, None] >= lane[None, :], tl.dot(c, tl.trans(b), input_precision="ieee") * fade, 0)
         y = tl.dot(c, tl.trans(state.to(x.dtype)), input_precision="ieee") * tl.exp(decay)[:, None]
         y = tl.dot(within.to(x.dtype), x, y, input_precision="ieee")
-        target, live = _x(mixed + token * (S.heads * S.dim), there, S)
-        tl.store(target, gated(y + x * skip, gate), live)
+        _store(_x(mixed + token * (S.heads * S.dim), there, head, S), gated(y + x * skip, gate))
         state = _fold(state, *_remains(step, rate), x, b)
     tl.debug_barrier()
-    tl.store(kept, state.to(states.dtype.element_ty), held)
+    _store((kept, held), state)
     tl.store(step_places, 0.0, tl.arange(0, PLACES) < S.deferred - 1)
 
 
 @triton.jit
-def _join_single(
-    recent: tl.tensor, steps: tl.tensor, convolved: tl.tensor, a: tl.tensor, d: tl.tensor, dt_bias: tl.tensor,
-    projected: tl.tensor, mixed: tl.tensor, fades: tl.tensor, spans: tl.tensor, S: tl.tuple, HEADS: tl.constexpr,
+def _scan_single(
+    states: tl.tensor, recent: tl.tensor, steps: tl.tensor, convolved: tl.tensor, a: tl.tensor, d: tl.tensor,
+    dt_bias: tl.tensor, projected: tl.tensor, mixed: tl.tensor, spans: tl.tensor, S: tl.tuple, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The token joins those that wait. Leaves their part of its result in `mixed`, and the state's share in `fades`."""
-    head, lane = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, PLACES)
-    rate, skip = tl.load(a + head), tl.load(d + head)
+    """The token joins those that wait. The states of HEADS heads, all of one group, stream through the tensor cores.
+
+    A product has at least eight columns, so each head's is made for all the heads, and it keeps its own column.
+    """
+    lead, column, lane = tl.program_id(0) * HEADS, tl.arange(0, max(HEADS, 8)), tl.arange(0, PLACES)
+    heads, real = lead + column[:, None] % HEADS, column < HEADS
+    rate, skip = tl.load(a + heads), tl.load(d + heads)
     first, length, position, seat, _source, _pages, _skipped = read_span(spans, tl.program_id(1))
     if length == 0:
         return
-    own, earlier = lane == position % S.deferred, lane < position % S.deferred
-    step_places, places = _waiting(recent, steps, seat, head, S)
-    row = convolved + first * (S.heads * S.dim + 2 * S.groups * S.size) + lane * 0
-    rows, offset = tl.where(own, row, places), tl.arange(0, S.block_d)
-    channel, inside = head[:, :, None] * S.dim + offset, (offset < S.dim)[None, None, :]
-    # x is [heads, places, channels]. Each row of C is the token's.
-    x = tl.load(rows[None, :, None] + channel, (own | earlier)[None, :, None] & inside, 0.0)
-    b, c = _load(_b(rows, own | earlier, S, HEADS)), _load(_b(row + S.groups * S.size, lane >= 0, S, HEADS))
-    step = tl.where(own, _step(projected, dt_bias, first, head, True, S), tl.load(step_places, earlier[None, :], 0.0))
-
+    place, row = position % S.deferred, convolved + first * (S.heads * S.dim + 2 * S.groups * S.size)
+    step_places, places = _waiting(recent, steps, seat, heads, S)
+    own, waited = lane == place, tl.load(step_places, (lane < place)[None, :], 0.0)
+    step = tl.where(own, _step(projected, dt_bias, first, heads, True, S), waited)  # [heads, places]
+    rows, filled = tl.where(own, row, places), own | (tl.max(waited, 0) > 0)  # a gap may hold NaN
+    b = _load(_b(rows, filled, lead, S))
+    c = _load(_b(row + S.groups * S.size + column * 0, column >= 0, lead, S))
+    own_x = _load(_x(row + column * S.dim, real, lead, S))
+    gate = _load(_x(projected + first * S.stride + column * S.dim, real, lead, S))
+    meetings = tl.sum(b.to(tl.float32) * _load(_b(row + S.groups * S.size + lane * 0, lane >= 0, lead, S)), 1)
     shares, fade = _remains(step, rate)
-    weight = tl.where(step > 0, tl.sum(b.to(tl.float32) * c, 1) * shares, 0.0) + tl.where(own, skip, 0.0)
-    y = tl.sum(tl.where(weight[:, :, None] != 0, x * weight[:, :, None], 0.0), 1, keep_dims=True)  # a gap may hold NaN
-    tl.store(mixed + first * (S.heads * S.dim) + channel, y, inside)
-    tl.store(fades + tl.program_id(1) * S.heads + head, fade)
-    tl.store(places[None, :, None] + channel, x, own[None, :, None] & inside)
-    tl.store(step_places, step, own[None, :])
-    if tl.program_id(0) * HEADS % (S.heads // S.groups) == 0:
-        b_places, b_live = _b(places, own, S, HEADS)
-        tl.store(b_places, b, b_live)
+    weights = tl.trans((meetings * shares + tl.where(own, skip, 0.0)).to(b.dtype))
 
+    tl.store(step_places, step, real[:, None] & own)
+    own_place = recent + (seat * S.deferred + place) * (S.heads * S.dim + S.groups * S.size)
+    _store(_x(own_place + column * S.dim, real, lead, S), own_x)
+    if lead % (S.heads // S.groups) == 0:
+        _store(_b(places, own, lead, S), b)
 
-@triton.jit
-def _read_single(
-    states: tl.tensor, recent: tl.tensor, steps: tl.tensor, convolved: tl.tensor, a: tl.tensor, projected: tl.tensor,
-    mixed: tl.tensor, fades: tl.tensor, spans: tl.tensor, S: tl.tuple,
-) -> None:  # fmt: skip
-    """Adds the state's part. It does little else, so that many programs are waiting for memory at any moment."""
-    first, length, position, seat, _source, _pages, _skipped = read_span(spans, tl.program_id(1), False)
-    kept, held = _state(states, seat, S)
-    state = tl.load(kept, held & (position > 0), 0.0)  # only an earlier step wrote it
-    follow()
-    if length == 0:
-        return
-    token, there = first + tl.arange(0, 1), tl.full([1], True, tl.int1)
-    row, lane = convolved + first * (S.heads * S.dim + 2 * S.groups * S.size), tl.arange(0, 8)
-    c = _load(_b(row + S.groups * S.size + lane * 0, lane >= 0, S))  # in as many rows as lays it out as the state is
-    gate, target = _load(_x(projected + token * S.stride, there, S)), _x(mixed + token * (S.heads * S.dim), there, S)
-    y, fade = _load(target), tl.load(fades + tl.program_id(1) * S.heads + tl.program_id(0))
-    carried = tl.sum(state.reshape(S.block_d // 8, 8, S.block_n) * c.to(tl.float32)[None], 2).reshape(1, S.block_d)
-    tl.debug_barrier()
-    tl.store(target[0], gated(y + carried * fade, gate), target[1])
+    PRECISION: tl.constexpr = "ieee" if b.dtype == tl.float32 else "tf32"
+    reader = tl.trans(c.to(states.dtype.element_ty))
+    carried = tl.zeros([S.block_d, column.shape[0]], tl.float32)
+    joined = carried
+    for index in range(HEADS):
+        kept, held = _state(states, seat, lead + index, S)
+        state, x = tl.load(kept, held & (position > 0), 0.0), _load(_x(rows, filled, lead + index, S))
+        carried = tl.where(column == index, tl.dot(state, reader, input_precision=PRECISION), carried)
+        joined = tl.where(column == index, tl.dot(tl.trans(x), weights, input_precision=PRECISION), joined)
+    y = gated(tl.trans(carried) * fade + tl.trans(joined), gate)
+    _store(_x(mixed + first * (S.heads * S.dim) + column * S.dim, real, lead, S), y)
 
-    if position % S.deferred == S.deferred - 1:
-        # A few channels at a time, from the cache, so that this rare path does not claim registers from the usual one.
-        step_places, places = _waiting(recent, steps, seat, tl.program_id(0), S)
-        step = tl.load(step_places, tl.arange(0, PLACES) < S.deferred, 0.0)
-        shares, b = _remains(step, tl.load(a + tl.program_id(0)))[0], _load(_b(places, step > 0, S))
-        for start in tl.range(0, S.dim, PLACES, num_stages=1):
-            offset, slot = start + tl.arange(0, PLACES), tl.arange(0, S.block_n)[None, :]
-            part = states + ((seat * S.heads + tl.program_id(0)) * S.dim + offset[:, None]) * S.size + slot
-            inside = (offset[:, None] < S.dim) & (slot < S.size)
-            x = tl.load(
-                places[:, None] + tl.program_id(0) * S.dim + offset, (step > 0)[:, None] & (offset < S.dim), 0.0
-            )
-            folded = _fold(tl.load(part, inside & (position > 0), 0.0).to(tl.float32), shares, fade, x, b)
-            tl.store(part, folded.to(states.dtype.element_ty), inside)
-    elif position == 0:
-        tl.store(kept, 0.0, held)
+    if (place == S.deferred - 1) | (position == 0):  # a first token only clears the state
+        tl.debug_barrier()
+        for index in tl.range(HEADS, num_stages=2):
+            kept, held = _state(states, seat, lead + index, S)
+            state, x = tl.load(kept, held & (position > 0), 0.0), _load(_x(rows, filled, lead + index, S))
+            mine = (column == index)[:, None] & (place == S.deferred - 1)
+            left = tl.sum(tl.where(mine, shares, 0.0), 0), tl.sum(tl.where(mine, fade, 0.0))
+            _store((kept, held), _fold(state.to(tl.float32), *left, x, b))
 
 
 def chunked_scan(
@@ -207,19 +195,15 @@ def chunked_scan(
     sizes = heads, scan.head_dim, scan.size, scan.groups, projected.shape[1], scan.least_step, scan.most_step
     shape = Shape(*map(tl.constexpr, (*sizes, scan.deferred, *blocks)))
     if rows := len(batch.singles):
-        fades, joined = mixed.new_empty(rows, heads), gcd(heads // scan.groups, JOINED_HEADS)
-        _join_single[heads // joined, rows](
-            recent, steps, convolved, a, d, dt_bias, projected, mixed, fades, batch.singles, shape, joined,
-            num_warps=JOIN_WARPS, launch_pdl=OVERLAP,
-        )  # fmt: skip
-        _read_single[heads, rows](
-            states, recent, steps, convolved, a, projected, mixed, fades, batch.singles, shape,
-            num_warps=READ_WARPS, launch_pdl=OVERLAP,
+        taken = gcd(heads // scan.groups, MOST_HEADS if rows >= CROWD else 1)
+        _scan_single[heads // taken, rows](
+            states, recent, steps, convolved, a, d, dt_bias, projected, mixed, batch.singles, shape, taken,
+            num_stages=3 if states.itemsize == 2 else 2, launch_pdl=OVERLAP,
         )  # fmt: skip
     if len(batch.chunks):
         tile = TILE if convolved.itemsize == 2 else 16  # FP32 products have no tensor cores, and are unrolled
         _scan_chunk[heads, len(batch.chunks)](
             states, recent, steps, convolved, a, d, dt_bias, projected, mixed, batch.chunks, shape, tile,
-            num_warps=CHUNK_WARPS, num_stages=2, launch_pdl=OVERLAP,
+            num_stages=2, launch_pdl=OVERLAP,
         )  # fmt: skip
     return mixed

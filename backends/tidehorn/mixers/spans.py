@@ -12,7 +12,7 @@ FIELDS = tl.constexpr(len(Span._fields))
 
 
 @triton.jit
-def read_span(spans: tl.tensor, index: tl.tensor, WAIT: tl.constexpr = True) -> Any:
+def read_span(spans: tl.tensor, index: tl.tensor) -> Any:
     """The fields of a span, in order. Token and pool indices are 64-bit, since the offsets made of them pass 2**31.
 
     No kernel writes spans, so they are asked for first. This then waits for the kernel before, as `follow` does.
@@ -27,6 +27,5 @@ def read_span(spans: tl.tensor, index: tl.tensor, WAIT: tl.constexpr = True) -> 
         tl.load(row + 5),
         tl.load(row + 6),
     )
-    if WAIT:
-        follow()
+    follow()
     return fields
