@@ -15,7 +15,7 @@ from tidehorn.operators import Activation, Norm
 from tidehorn.overlap import OVERLAP, follow
 
 WARP_BYTES, PROGRAMS = 8192, 600  # the weights that one warp holds in registers, and how many programs fill a GPU
-PACKED_WARPS = 2112  # that an H200 runs at once
+PACKED_WARPS = 2112  # for packed weights: as many as an H200 runs at once
 GROUP = tl.constexpr(quantised.GROUP)
 PACKED = {torch.int8: 4, torch.uint8: 8}  # codes in a 32-bit word
 HIGH_NIBBLES = tl.constexpr(0xF0F0F0F0 - (1 << 32))
