@@ -1,7 +1,10 @@
 import asyncio
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 
 from tests.support import CLIP, read_wave, tidehorn, words
@@ -44,6 +47,31 @@ def test_refusals_are_server_errors(url):
 def test_no_server_is_explained(scheme, unused_address):
     with Client(scheme + unused_address) as client, pytest.raises(ServerError, match="tidehorn serve"):
         client.transcribe(CLIP)
+
+
+def test_a_call_that_is_ended_before_its_request_is_sent_is_unavailable():
+    """As a balancer ends it when its server has stopped. The client is held up at each moment of a call in turn."""
+
+    async def refused(address):
+        async with AsyncClient(address) as client:
+            for moment in range(200):
+                call = asyncio.create_task(client.generate("Hi", "any"))
+                for _ in range(moment % 20):
+                    await asyncio.sleep(0)
+                time.sleep(0.005)
+                with pytest.raises(ServerError) as caught:
+                    await call
+                assert caught.value.status == "UNAVAILABLE"
+
+    refuse = grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(grpc.StatusCode.UNAVAILABLE, ""))
+    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", {"ModelStreamInfer": refuse})
+    balancer = grpc.server(ThreadPoolExecutor(1), [service])
+    port = balancer.add_insecure_port("127.0.0.1:0")
+    balancer.start()
+    try:
+        asyncio.run(refused(f"127.0.0.1:{port}"))
+    finally:
+        balancer.stop(None)
 
 
 def test_the_command_goes_on_after_a_bad_file(server, tmp_path):

@@ -104,7 +104,7 @@ def test_smollm_stays_flat_at_four_times_its_window_only_with_sinks(tmp_path):
         [passage] = accuracy.passages(folder, 1)
         losses[sinks] = accuracy.losses(folder, [passage[:1] + passage[1:301] * 4]).view(4, -1)[:, 30:].mean(1).exp()
     print("perplexity of each quarter, by sinks:", losses)
-    assert losses[4][1:].max() < 1.1 * losses[4][0] and losses[0][3] > 2 * losses[4][3]
+    assert losses[4][1:].max() < 1.1 * losses[4][0] and losses[0][1:].min() > 1.5 * losses[4][1:].max()
 
 
 @pytest.mark.parametrize("device", DEVICES)

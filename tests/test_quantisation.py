@@ -122,14 +122,15 @@ def test_a_format_that_cannot_apply_is_refused(tmp_path, name, options, cause):
         built(tmp_path / "source", tmp_path / "built", **{"device": "cpu"} | options)
 
 
-def test_whisper_in_8_bits(tmp_path, narrow):
+@pytest.mark.parametrize("quantize, executor, error", [("int4", "torch", 0.02), ("fp8", "onnxruntime", 0.1)])
+def test_whisper_in_8_bits(tmp_path, narrow, quantize, executor, error):
     geometry = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.1, "encoder_attention_heads": 1}
     peer = random_model("cpu", torch.float32, **WHISPER_TINY | geometry | {"decoder_attention_heads": 1})
     write_whisper(peer, tmp_path / "source")
-    folder = built(tmp_path / "source", tmp_path, device="cpu", executor="torch", quantize="int4", kv_cache="int8")
+    folder = built(tmp_path / "source", tmp_path, device="cpu", executor=executor, quantize=quantize, kv_cache="int8")
     network = Network(folder, Device("cpu"))
     window = torch.randint(-999, 999, [9000], dtype=torch.int16).numpy()
-    assert whisper_logit_error(SpeechEngine(network), round_weights(peer, network), [window], [PROMPT], 3) < 0.02
+    assert whisper_logit_error(SpeechEngine(network), round_weights(peer, network), [window], [PROMPT], 3) < error
 
 
 @pytest.mark.skipif(CUDA, reason="the GPU has its own cases")

@@ -19,6 +19,8 @@ class Grpc(Transport):
             with super().explaining():
                 yield
         except AioRpcError as error:
+            if error.details() == "Internal error from Core":  # it hides the real status: grpc/grpc#36066
+                raise self.failure(f"{self.url} ended the call before the request was sent", "UNAVAILABLE") from error
             raise self.failure(error.details(), error.code().name) from error
 
     async def call(

@@ -61,6 +61,7 @@ class OnnxRuntime:
         options.enable_mem_pattern = False  # it would plan, and keep, memory for every token count it meets
         options.intra_op_num_threads = min(torch.get_num_threads(), MAX_THREADS)
         options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.disable_quant_qdq", "1")  # 1.30 fuses FP8 nodes as if integer
         # Mixers run on PyTorch's threads between blocks, so these must go idle as soon as a block ends.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         values = [
