@@ -136,5 +136,8 @@ def test_behind_nginx_a_server_can_be_stopped_under_load(repository, tmp_path):
         asyncio.run(load(stopping))
         during, served = list(refusals), len(texts)
         asyncio.run(load(lambda: len(texts) > served + 100))
+        with Client(address) as client, pytest.raises(ServerError) as cut:  # nginx can only reset a begun stream
+            for _ in client.stream("aaab", "text", max_tokens=200, end_id=-1):
+                second.process.kill()
     assert len(set(texts)) == 1 and refusals == during
-    assert not [str(error) for error in refusals if error.status != "UNAVAILABLE"]
+    assert not [str(error) for error in (*refusals, cut.value) if error.status != "UNAVAILABLE"]

@@ -191,7 +191,11 @@ class AsyncClient:
                 async for outputs in responses:
                     yield outputs
         except ServerError as error:  # Triton has several obscure ways to refuse a model of the wrong kind
-            if error.status in ("NOT_FOUND", "INTERNAL") and model not in (names := await self.names(kind, True)):
+            names = [model]
+            if error.status in ("NOT_FOUND", "INTERNAL"):
+                with suppress(ServerError):  # which would hide the first
+                    names = await self.names(kind, fresh=True)
+            if model not in names:
                 raise ServerError(
                     f"the server has no {kind} model {model}; it has {', '.join(names) or 'none'}", "NOT_FOUND"
                 ) from error

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from grpc import StatusCode
 from grpc.aio import AioRpcError
 from tritonclient.grpc import aio
 
@@ -19,8 +20,10 @@ class Grpc(Transport):
             with super().explaining():
                 yield
         except AioRpcError as error:
-            if error.details() == "Internal error from Core":  # it hides the real status: grpc/grpc#36066
-                raise self.failure(f"{self.url} ended the call before the request was sent", "UNAVAILABLE") from error
+            # A model's error comes as a response. So this is a stream that a balancer reset, or that ended before
+            # its request was sent, in which case gRPC hides the real status (grpc/grpc#36066).
+            if error.code() == StatusCode.INTERNAL:
+                raise self.failure(f"the call to {self.url} was cut off: {error.details()}", "UNAVAILABLE") from error
             raise self.failure(error.details(), error.code().name) from error
 
     async def call(
