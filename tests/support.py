@@ -94,11 +94,11 @@ def tensors(inputs, library=grpc):
     return result
 
 
-def infer(server, model, outputs=None, **inputs):
+def infer(server, model, outputs=None, request_id="", **inputs):
     """A plain unary tritonclient call."""
     wanted = outputs and [grpc.InferRequestedOutput(name) for name in outputs]
     with grpc.InferenceServerClient(server.grpc) as client:
-        return client.infer(model, tensors(inputs), outputs=wanted, client_timeout=300)
+        return client.infer(model, tensors(inputs), outputs=wanted, request_id=request_id, client_timeout=300)
 
 
 def whisper_oracle(source, paths, device="cpu", dtype=torch.float32, **options):

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests.families import write_family
-from tests.support import CLIP, CUDA, QUICK, built, call, patch_engine, streaming
+from tests.support import CLIP, CUDA, QUICK, built, call, infer, patch_engine, streaming
 from tests.test_serve import ANY_PORTS
 from tidehorn_client import AsyncClient, Client, ServerError
 
@@ -33,6 +33,14 @@ def fatal_start(self, step):
         self.history[torch.tensor([len(self.history)], device=self.history.device)]
     start(self, step)
 Runner.start = fatal_start
+"""
+# Preprocessing takes seconds over a request with a prompt, as it would over a long recording.
+SLOW_PROMPTS = """
+import time
+def transform(self, inputs, transform=TritonPythonModel.transform):
+    time.sleep(3 * ("PROMPT" in inputs))
+    return transform(self, inputs)
+TritonPythonModel.transform = transform
 """
 SMALL_ROOM = "import tidehorn.serving.engine_adapter as adapter; adapter.MOST_BYTES = 4 << 20"
 
@@ -50,6 +58,7 @@ def repository(tmp_path_factory, small_whisper):
         built(small_whisper, root / "built", "speech", max_queue_size=2, max_batch_size=2, **quick), SMALL_ROOM
     )
     patch_engine(root / "built/narrow_engine/1", FATAL)
+    patch_engine(root / "built/speech_preprocess/1", SLOW_PROMPTS)
     return root / "built"
 
 
@@ -87,6 +96,17 @@ def stubs(server, name):
     ]
 
 
+@contextmanager
+def held_up(server, name):
+    """Triton takes a model that is silent for a second to be unhealthy, so this must be brief."""
+    held = stubs(server, name)
+    with ExitStack() as resuming:
+        for stub in held:
+            stub.suspend()
+            resuming.callback(stub.resume)
+        yield
+
+
 def test_metrics_count_the_work_and_logs_hold_none_of_it(server):
     with Client(server.grpc) as client:
         text = client.generate("a secret", "wide", max_tokens=7, end_id=-1)
@@ -116,20 +136,55 @@ def test_a_full_engine_refuses_at_once_and_still_takes_a_stop(server):
     assert metrics(server, "narrow")["refused_requests_total"] == 1
 
 
+def test_a_stop_that_overtakes_its_request_still_ends_it(server):
+    """It does so while a large upload is copied to preprocessing. That is slow here because it is held up."""
+    heard = metrics(server, "speech").get("audio_seconds_total", 0)
+    clip = {"AUDIO": CLIP.read_bytes(), "MAX_TOKENS": 1, "TEMPERATURE": 0.0}
+    infer(server, "speech", request_id="slow", STOP=True)
+    with held_up(server, "speech_preprocess"):
+        with streaming(server, "speech", "slow", **clip):
+            time.sleep(0.3)
+        time.sleep(0.3)
+    time.sleep(2)
+    assert metrics(server, "speech").get("audio_seconds_total", 0) == heard
+    infer(server, "speech", request_id="slow", **clip)  # the id can be used again
+    assert metrics(server, "speech")["audio_seconds_total"] > heard
+
+
+@pytest.mark.skipif(CUDA, reason="a GPU would finish the request")
+def test_a_stop_that_a_full_queue_refuses_is_sent_again(server):
+    async def abandon():
+        async with AsyncClient(server.grpc) as client:
+            options = {"min_tokens": 440, "temperature": 1.0, "skip_silence": False, "sequential": True}
+            long = asyncio.create_task(client.transcribe(np.ones(110 * 16000) / 9, "speech", **options))
+            while not (await levels())["running_requests"]:
+                assert not long.done()
+            others = []
+            for prompt in "Hi", "Hi", *[None] * 6:
+                others.append(asyncio.create_task(client.transcribe(CLIP, "speech", prompt=prompt, max_tokens=1)))
+                await asyncio.sleep(0.05)
+            long.cancel()
+            assert "Exceeds maximum queue size" in str(await asyncio.gather(*others, return_exceptions=True))
+            while (now := await levels())["running_requests"]:
+                pass
+            return now
+
+    def levels():
+        return asyncio.to_thread(metrics, server, "speech")
+
+    heard = metrics(server, "speech").get("audio_seconds_total", 0)
+    assert asyncio.run(asyncio.wait_for(abandon(), 120))["audio_seconds_total"] < heard + 110
+
+
 def test_the_queue_before_preprocessing_is_bounded(server):
     async def flood():
         async with AsyncClient(server.grpc) as client:
             calls = [client.transcribe(CLIP.read_bytes(), "speech", max_tokens=1, temperature=0) for _ in range(40)]
             return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 60)
 
-    held = stubs(server, "speech_preprocess")
-    for stub in held:
-        stub.suspend()
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor() as threads, held_up(server, "speech_preprocess"):
         flooding = threads.submit(asyncio.run, flood())
-        time.sleep(0.7)  # Triton takes a model that is silent for a second to be unhealthy
-        for stub in held:
-            stub.resume()
+        time.sleep(0.7)
     errors = [each for each in flooding.result() if isinstance(each, Exception)]
     assert {error.status for error in errors} == {"UNAVAILABLE"} and len(errors) < 40, set(map(str, errors))
     assert any("Exceeds maximum queue size" in str(error) for error in errors)

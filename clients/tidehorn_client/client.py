@@ -90,6 +90,7 @@ class AsyncClient:
     def __init__(self, url: str = DEFAULT_URL) -> None:
         self.url = url
         self._models: dict[str, str] = {}
+        self._stops: set[asyncio.Task[None]] = set()
 
     @cached_property
     def _transport(self) -> Transport:
@@ -184,8 +185,7 @@ class AsyncClient:
         self, kind: str, model: str | None, inputs: Arrays, wanted: Sequence[str] = ()
     ) -> AsyncGenerator[Outputs]:
         """If it is abandoned, it sends a stop, since a model that does not stream cannot notice."""
-        model, name = model or await self._only_model(kind), uuid4().hex
-        stop, binary = ("STOP", True) if kind == "speech" else ("stop", False)
+        model, name, binary = model or await self._only_model(kind), uuid4().hex, kind == "speech"
         try:
             async with aclosing(self._transport.call(model, inputs, name, binary, wanted)) as responses:
                 async for outputs in responses:
@@ -201,13 +201,28 @@ class AsyncClient:
                 ) from error
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            with suppress(ServerError, TimeoutError):
-                async with asyncio.timeout(2):
-                    async for _ in self._transport.call(model, {stop: row(True, bool)}, name, binary):
-                        pass
+            self._stops.add(stopping := asyncio.create_task(self._stop(model, name, binary)))
+            stopping.add_done_callback(self._stops.discard)
+            await asyncio.wait([stopping], timeout=2)  # on a busy server it takes longer, and goes on alone
             raise
 
+    async def _stop(self, model: str, name: str, speech: bool) -> None:
+        """A full queue refuses a stop like any other request, so it is sent again, for a minute."""
+        stop = {"STOP" if speech else "stop": row(True, bool)}
+        for attempt in range(16):
+            await asyncio.sleep(attempt / 2)
+            try:
+                async for _ in self._transport.call(model, stop, name, speech):
+                    pass
+            except ServerError as error:
+                if error.status == "UNAVAILABLE":
+                    continue
+            return
+
     async def close(self) -> None:
+        for stopping in self._stops:
+            stopping.cancel()
+        await asyncio.gather(*self._stops, return_exceptions=True)
         await self._transport.client.close()
 
     async def __aenter__(self) -> Self:
@@ -265,8 +280,8 @@ class Client:
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=2)
         await asyncio.gather(*(stream.aclose() for stream in list(self._streams)), return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
         await self._client.close()
+        await self._loop.shutdown_asyncgens()
 
     def close(self) -> None:
         if not self._loop.is_closed():

@@ -104,7 +104,8 @@ class EngineAdapter(Adapter):
         """Whether there is work to do. A `stop` has none: it cancels the calls with its id, however full the engine."""
         name = call.request.request_id()
         if not stop:
-            if self._stops.get(name, 0) >= arrival:
+            # A large request can be stamped after its stop. Its client's going tells it from one that reuses the id.
+            if name in self._stops and (self._stops[name] >= arrival or call.sender.is_cancelled()):
                 raise Cancelled
             if call.ahead >= self._most_calls or call.held > MOST_BYTES:
                 self.engine.tally.counts["refused_requests"] += 1
