@@ -49,12 +49,13 @@ def test_no_server_is_explained(scheme, unused_address):
         client.transcribe(CLIP)
 
 
-def test_a_call_that_is_ended_before_its_request_is_sent_is_unavailable():
-    """As a balancer ends it when its server has stopped. The client is held up at each moment of a call in turn."""
+@pytest.mark.parametrize("status", ["UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN", "NOT_FOUND"])
+def test_a_call_that_is_cut_off_is_unavailable(status):
+    """As a stopping server or its balancer ends it. The client is held up at each moment of a call in turn."""
 
     async def refused(address):
         async with AsyncClient(address) as client:
-            for moment in range(200):
+            for moment in range(100):
                 call = asyncio.create_task(client.generate("Hi", "any"))
                 for _ in range(moment % 20):
                     await asyncio.sleep(0)
@@ -62,9 +63,14 @@ def test_a_call_that_is_ended_before_its_request_is_sent_is_unavailable():
                 with pytest.raises(ServerError) as caught:
                     await call
                 assert caught.value.status == "UNAVAILABLE"
+            with pytest.raises(ServerError) as caught:
+                await client.configs()
+            assert caught.value.status == "UNAVAILABLE"
 
-    refuse = grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(grpc.StatusCode.UNAVAILABLE, ""))
-    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", {"ModelStreamInfer": refuse})
+    message = "Request for unknown model: 'any' has no available versions" * (status == "NOT_FOUND")
+    refuse = grpc.stream_stream_rpc_method_handler(lambda _, context: context.abort(grpc.StatusCode[status], message))
+    methods = {"ModelStreamInfer": refuse, "RepositoryIndex": refuse}
+    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
     balancer = grpc.server(ThreadPoolExecutor(1), [service])
     port = balancer.add_insecure_port("127.0.0.1:0")
     balancer.start()

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import docker
@@ -99,7 +100,8 @@ def test_the_load_test_runs_perf_analyzer_on_speech_and_on_streamed_text(reposit
 @needs("nginx")
 def test_behind_nginx_a_server_can_be_stopped_under_load(repository, tmp_path):
     with ExitStack() as stack:
-        first, second = (stack.enter_context(serving(repository)) for _ in range(2))
+        leaving, background = stack.enter_context(ExitStack()), stack.enter_context(ThreadPoolExecutor(1))
+        first, second = leaving.enter_context(serving(repository)), stack.enter_context(serving(repository))
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = f"127.0.0.1:{free.getsockname()[1]}"
         own = {"8001": first.grpc, "9001": second.grpc, "8100": address}
@@ -129,15 +131,16 @@ def test_behind_nginx_a_server_can_be_stopped_under_load(repository, tmp_path):
 
         def stopping():
             if len(texts) > 100 and not stopped:
-                stopped.append(first.process.terminate())
-            return first.process.poll() is not None
+                stopped.append(background.submit(leaving.close))
+            return stopped and stopped[0].done()
 
         stopped = []
         asyncio.run(load(stopping))
+        stopped[0].result()
         during, served = list(refusals), len(texts)
         asyncio.run(load(lambda: len(texts) > served + 100))
         with Client(address) as client, pytest.raises(ServerError) as cut:  # nginx can only reset a begun stream
-            for _ in client.stream("aaab", "text", max_tokens=200, end_id=-1):
+            for _ in client.stream("aaab", "text", max_tokens=500, end_id=-1):
                 second.process.kill()
     assert len(set(texts)) == 1 and refusals == during
     assert not [str(error) for error in (*refusals, cut.value) if error.status != "UNAVAILABLE"]

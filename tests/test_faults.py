@@ -282,11 +282,35 @@ def test_a_fatal_gpu_error_fails_its_clients_and_the_model_comes_back(server):
         assert client.generate("Hi", "narrow", max_tokens=4) == before
 
 
-def test_sigterm_ends_a_request_in_flight_and_every_process(server):
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    with streaming(server, "narrow", stream=True, **ENDLESS) as responses:
-        assert responses.get(timeout=30)[0]
-        server.process.terminate()
-        while not responses.get(timeout=30)[1]:
+def test_only_its_caller_can_cancel_a_call(server):
+    """gRPC raises CancelledError for a call that it gives up, as it does all of a channel's when that is closed."""
+
+    async def cut_off():
+        async with AsyncClient(server.grpc) as client:
+            pieces = client.stream("Hi", "narrow", end_id=-1)
+            await anext(pieces)
+        async for _ in pieces:
             pass
+
+    with pytest.raises(ServerError) as caught:
+        asyncio.run(cut_off())
+    assert caught.value.status == "UNAVAILABLE"
+
+
+def test_sigterm_lets_requests_finish_for_a_while_refuses_more_and_ends_every_process(server):
+    children = psutil.Process(server.process.pid).children(recursive=True)
+    with Client(server.grpc) as client:
+        options = {"max_tokens": 100, "end_id": -1}
+        expected = client.generate("Hi", "wide", **options).text
+        endless, short = client.stream("Hi", "narrow", end_id=-1), client.stream("Hi", "wide", **options)
+        next(endless)
+        first = next(short)
+        server.process.terminate()
+        assert "".join(piece.text for piece in (first, *short)) == expected
+        with pytest.raises(ServerError, match="the server is stopping") as refused:
+            while True:  # until the signal has been acted on
+                client.generate("Hi", "wide", max_tokens=1)
+        with pytest.raises(ServerError, match="being unloaded") as late:
+            list(endless)
+    assert refused.value.status == late.value.status == "UNAVAILABLE"
     assert server.process.wait(30) == 0 and not psutil.wait_procs(children, timeout=5)[1]

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
@@ -23,12 +23,13 @@ import tritonclient.grpc as triton
 
 from tidehorn.driver import require_gpu
 from tidehorn.errors import SUPERVISED, TidehornError
+from tidehorn.serving.drain import GRACE_SECONDS, Lines
 from tidehorn.serving.tensors import ECHO
 from tidehorn_build import triton_config, triton_program
 from tidehorn_build.repository import built_models
 
 ECHO_MODEL = "tidehorn_echo"
-GRACE_SECONDS = 10  # for requests in flight when the server is stopped
+STOP_SECONDS = GRACE_SECONDS + 7  # until Triton is killed. The compose file and the pods allow longer.
 PR_SET_PDEATHSIG = 1
 # What Triton logs as errors on every machine without a GPU, though nothing is wrong.
 HARMLESS = re.compile(rb"pinned system memory|CudaDriverHelper|unable to create stream for|^Signal \(15\)")
@@ -105,11 +106,14 @@ def _relay(log: IO[bytes]) -> None:
                 os.write(2, line)
 
 
-def _stop(process: subprocess.Popen[bytes], memory_prefix: str) -> None:
+def _stop(process: subprocess.Popen[bytes], lines: Lines, memory_prefix: str) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
     try:
+        if process.poll() is None:
+            lines.drain()
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS + 5)
+            process.wait(deadline - time.monotonic())
     finally:  # a second Ctrl-C cuts the wait short
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -132,7 +136,7 @@ def serving(
     http, grpc, metrics = _claim_ports(host, ports)
     bracketed = f"[{host}]" if ":" in host else host
     memory_prefix = f"tidehorn_{uuid4().hex[:12]}_"
-    with tempfile.TemporaryDirectory(prefix="tidehorn-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="tidehorn-") as scratch, closing(Lines()) as lines:
         _link_models(repository, Path(scratch, "models"))
         command, environment = triton_program.command(Path(scratch))
         options = {
@@ -151,7 +155,7 @@ def serving(
         prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
             [*command, "--disable-auto-complete-config", *(f"--{name}={value}" for name, value in options.items())],
-            env=environment | ({SUPERVISED: "1"} if supervised else {}),
+            env=environment | lines.environment | ({SUPERVISED: "1"} if supervised else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -167,7 +171,7 @@ def serving(
             check_round_trip(server.grpc)
             yield server
         finally:
-            _stop(process, memory_prefix)
+            _stop(process, lines, memory_prefix)
             relay.join(1)
 
 
@@ -192,4 +196,5 @@ def supervising(repository: Path, host: str, ports: tuple[int, ...]) -> Generato
                 time.sleep(0.2)
             print("A model's process has died, so Triton is being started again.", file=sys.stderr, flush=True)
             server.process.kill()
+            server.process.wait()
         ports = tuple(int(address.rpartition(":")[2]) for address in (server.http, server.grpc, server.metrics))

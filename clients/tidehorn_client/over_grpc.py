@@ -1,14 +1,19 @@
 """Calls Triton over gRPC, always as a stream, which models of both kinds take."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from grpc import StatusCode
 from grpc.aio import AioRpcError
 from tritonclient.grpc import aio
 
+from tidehorn_client.errors import ServerError
 from tidehorn_client.transport import Arrays, Outputs, Transport, outputs_of
+
+# A model's error comes as a response, so a call that ends with one of these was cut off: by a balancer's reset, before
+# its request was sent (grpc/grpc#36066), or by a stopping server that had not yet taken it up (grpc/grpc#41785).
+CUT_OFF = {"CANCELLED", "INTERNAL", "UNKNOWN"}
 
 
 class Grpc(Transport):
@@ -20,11 +25,16 @@ class Grpc(Transport):
             with super().explaining():
                 yield
         except AioRpcError as error:
-            # A model's error comes as a response. So this is a stream that a balancer reset, or that ended before
-            # its request was sent, in which case gRPC hides the real status (grpc/grpc#36066).
-            if error.code() == StatusCode.INTERNAL:
-                raise self.failure(f"the call to {self.url} was cut off: {error.details()}", "UNAVAILABLE") from error
             raise self.failure(error.details(), error.code().name) from error
+        except asyncio.CancelledError as error:  # gRPC also raises this for a call that it gives up itself
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise self.failure("its connection closed", "CANCELLED") from error
+
+    def failure(self, message: str, status: str = "") -> ServerError:
+        if status in CUT_OFF:
+            message, status = f"the call to {self.url} was cut off: {message}", "UNAVAILABLE"
+        return super().failure(message, status)
 
     async def call(
         self, model: str, inputs: Arrays, request_id: str = "", binary: bool = False, wanted: Sequence[str] = ()

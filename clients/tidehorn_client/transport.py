@@ -14,7 +14,7 @@ from tidehorn_client.errors import ServerError
 
 Arrays = dict[str, NDArray[Any]]
 Outputs = dict[str, list[Any]]  # flattened, with strings decoded
-# An error in a stream has no status, so that is read from how its message starts.
+# How a message starts says more than its status: an error in a stream has none, and a leaving model is NOT_FOUND.
 STATUSES = {
     "invalid request": "INVALID_ARGUMENT",
     "unavailable|Exceeds maximum queue size|Server not ready|Server is stopping": "UNAVAILABLE",
@@ -65,8 +65,8 @@ class Transport:
             advice = "Is `tidehorn serve` running? By default its gRPC is HOST:8001, and its HTTP http://HOST:8000."
             return ServerError(f"cannot reach a server at {self.url}. {advice} ({message:.120})", "UNAVAILABLE")
         cause = re.sub(r"^(in ensemble '[^']*', )?(\[request id: [^]]*] )?", "", message)
-        said = next((own for start, own in STATUSES.items() if re.match(start, cause)), "INTERNAL")
-        return ServerError(message, status if status in StatusCode.__members__ else said)
+        given = status if status in StatusCode.__members__ else "INTERNAL"
+        return ServerError(message, next((own for start, own in STATUSES.items() if re.match(start, cause)), given))
 
     def tensors(self, inputs: Arrays) -> list[Any]:
         make = self.library.InferInput

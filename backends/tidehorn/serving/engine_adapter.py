@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from heapq import nsmallest
+from socket import socket
 from threading import Thread
 from time import monotonic
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from tidehorn.device import Device
 from tidehorn.errors import SUPERVISED, Cancelled, RequestError, Unavailable
 from tidehorn.manifest import Manifest
 from tidehorn.network import Network
+from tidehorn.serving import drain
 from tidehorn.serving.adapter import FINAL, Adapter, Arrays, failure
 from tidehorn.serving.metrics import Metrics, gauges
 from tidehorn.serving.tickets import Desk
@@ -67,7 +69,7 @@ class EngineAdapter(Adapter):
         self.start(Network(self.folder, device))
         gc.freeze()  # a full collection of all that loading made would pause decoding for a tenth of a second
         self.calls: dict[bytes, Call] = {}
-        self._held = 0
+        self._held, self._draining = 0, False
         # When each id was last stopped. A stop can overtake its request while that is being preprocessed.
         self._stops: dict[str, float] = {}
         # Sending takes about as long as a small step, so it is kept off the loop. One thread keeps responses in order.
@@ -76,6 +78,8 @@ class EngineAdapter(Adapter):
         self._loop.call_soon(device.enter)
         self._desk = Desk(self._loop, self.cancel)
         self._watching = self._loop.create_task(self._watch())
+        if line := drain.connect():
+            self._drainer = self._loop.create_task(self._drain(line))
         self._thread = Thread(target=self._loop.run_forever, name="engine", daemon=True)
         self._thread.start()
 
@@ -107,6 +111,8 @@ class EngineAdapter(Adapter):
             # A large request can be stamped after its stop. Its client's going tells it from one that reuses the id.
             if name in self._stops and (self._stops[name] >= arrival or call.sender.is_cancelled()):
                 raise Cancelled
+            if self._draining:
+                raise Unavailable("the server is stopping")
             if call.ahead >= self._most_calls or call.held > MOST_BYTES:
                 self.engine.tally.counts["refused_requests"] += 1
                 limit = f"{MOST_BYTES >> 30} GiB of" if call.held > MOST_BYTES else self._most_calls
@@ -165,6 +171,16 @@ class EngineAdapter(Adapter):
     def _ask_triton(self, sender: Any, ticket: bytes) -> None:
         if sender.is_cancelled():
             self._loop.call_soon_threadsafe(self.cancel, ticket)
+
+    async def _drain(self, line: socket) -> None:
+        try:
+            await self._loop.sock_recv(line, 1)
+            self._draining = True
+            if self.calls:
+                await asyncio.wait([call.task for call in self.calls.values()], timeout=drain.GRACE_SECONDS)
+            await self._cancel_all()
+        finally:
+            self._sending.submit(line.close)  # after the last responses
 
     def finalize(self) -> None:
         asyncio.run_coroutine_threadsafe(self._cancel_all(), self._loop).result()
