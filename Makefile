@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python3.12
 BIN := .venv/bin
 # With a GPU, the full TensorRT is installed too, and is then the one used.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,tensorrt)
@@ -20,6 +20,7 @@ lint: .venv/developing
 	$(BIN)/mypy
 
 $(BIN)/pip:
+	@command -v $(PYTHON) >/dev/null || { echo 'Triton needs Python 3.12. Install it with pyenv or conda, or set PYTHON.'; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/serving: pyproject.toml constraints.txt | $(BIN)/pip
