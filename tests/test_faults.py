@@ -298,8 +298,14 @@ def test_only_its_caller_can_cancel_a_call(server):
 
 
 def test_sigterm_lets_requests_finish_for_a_while_refuses_more_and_ends_every_process(server):
+    def knock():
+        """An error that names the model is an answer. A request that was lost would be cut off instead."""
+        while not ending.done():
+            with pytest.raises(ServerError, match="narrow"):
+                client.generate("Hi", "narrow")
+
     children = psutil.Process(server.process.pid).children(recursive=True)
-    with Client(server.grpc) as client:
+    with Client(server.grpc) as client, ThreadPoolExecutor(4) as threads:
         options = {"max_tokens": 100, "end_id": -1}
         expected = client.generate("Hi", "wide", **options).text
         endless, short = client.stream("Hi", "narrow", end_id=-1), client.stream("Hi", "wide", **options)
@@ -310,7 +316,10 @@ def test_sigterm_lets_requests_finish_for_a_while_refuses_more_and_ends_every_pr
         with pytest.raises(ServerError, match="the server is stopping") as refused:
             while True:  # until the signal has been acted on
                 client.generate("Hi", "wide", max_tokens=1)
+        ending = threads.submit(list, endless)
+        for knocking in [threads.submit(knock) for _ in range(3)]:
+            knocking.result()
         with pytest.raises(ServerError, match="being unloaded") as late:
-            list(endless)
+            ending.result()
     assert refused.value.status == late.value.status == "UNAVAILABLE"
     assert server.process.wait(30) == 0 and not psutil.wait_procs(children, timeout=5)[1]

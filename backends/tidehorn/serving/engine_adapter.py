@@ -192,6 +192,7 @@ class EngineAdapter(Adapter):
 
     async def _cancel_all(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.sleep(0)  # a call whose task is cancelled before it starts is never answered
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
