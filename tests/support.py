@@ -22,6 +22,7 @@ from tidehorn_build.recipe import Recipe
 ROOT = Path(__file__).parents[1]
 CUDA = torch.cuda.is_available()
 CLIP = ROOT / "build_tools/tidehorn_build/demo.flac"
+CLIENT_PYTHON = os.environ.get("TIDEHORN_CLIENT_PYTHON", sys.executable)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For tests that run on the GPU if there is one. The budget lets several models share it.
 QUICK = {"executor": "torch", "dtype": "float32", "memory_budget": "1GiB"}
@@ -60,8 +61,8 @@ def assert_close(result, reference, dtype):
     assert relative_error(result, reference) < TOLERANCE[dtype]
 
 
-def tidehorn(*arguments, **options):
-    command = [sys.executable, "-m", "tidehorn_build", *map(str, arguments)]
+def tidehorn(*arguments, python=sys.executable, **options):
+    command = [python, "-m", "tidehorn_build", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300, **options)
 
 

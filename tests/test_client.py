@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from tests.support import CLIP, read_wave, tidehorn, words
+from tests.support import CLIENT_PYTHON, CLIP, read_wave, tidehorn, words
 from tidehorn_client import AsyncClient, Client, ServerError
 
 
@@ -80,8 +80,10 @@ def test_a_call_that_is_cut_off_is_unavailable(status):
         balancer.stop(None)
 
 
-def test_the_command_goes_on_after_a_bad_file(server, tmp_path):
-    result = tidehorn("transcribe", tmp_path / "absent.wav", CLIP, "--url", server.grpc, "--language", "en")
+def test_the_command_goes_on_after_a_bad_file(url, tmp_path):
+    files = tmp_path / "absent.wav", CLIP
+    result = tidehorn("transcribe", *files, "--url", url, "--language", "en", python=CLIENT_PYTHON)
+    assert "Traceback" not in result.stderr and "Warning" not in result.stderr
     assert result.returncode == 1 and "absent.wav" in result.stderr and "coming in" in words(result.stdout)
 
 

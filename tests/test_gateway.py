@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 
@@ -19,7 +18,7 @@ from pydantic import BaseModel
 
 from benchmarks.speech import wav_file
 from tests.families import write_family
-from tests.support import CLIP, SMOLLM, built, checkpoint, words
+from tests.support import CLIENT_PYTHON, CLIP, SMOLLM, built, checkpoint, words
 from tidehorn.speech import audio
 from tidehorn_build.server import serving
 from tidehorn_client import Client
@@ -32,7 +31,7 @@ LAUNCH = "import sys; sys.modules['torch'] = None; from tidehorn_build.cli impor
 @contextmanager
 def gateway_for(url):
     command, environment = (
-        [sys.executable, "-c", LAUNCH, "gateway", "--url", url, "--port", "0"],
+        [CLIENT_PYTHON, "-c", LAUNCH, "gateway", "--url", url, "--port", "0"],
         {"TIDEHORN_API_KEY": KEY},
     )
     with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8", env=os.environ | environment) as process:

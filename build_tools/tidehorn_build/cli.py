@@ -273,6 +273,6 @@ def main() -> None:
     try:
         app(prog_name="tidehorn")
     except ModuleNotFoundError as error:
-        sys.exit(f"error: {error}. Building and serving need Tidehorn's `triton` extra: pip install '.[triton]'")
+        sys.exit(f"error: {error}. Building and serving need Python 3.12, and there: pip install '.[triton]'")
     except (TidehornError, ServerError, OSError, UnicodeError) as error:
         sys.exit(f"error: {error}")

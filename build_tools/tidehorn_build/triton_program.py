@@ -30,7 +30,7 @@ def command(scratch: Path) -> tuple[list[str], dict[str, str]]:
         return [installed, *[f"--http-max-input-size={2**31 - 1}"] * limited], environment
     wheel = find_spec("pytriton")
     if not (wheel and wheel.origin):
-        raise TidehornError("There is no tritonserver on PATH. Install Tidehorn with its `triton` extra to get one.")
+        raise TidehornError("There is no tritonserver on PATH. For one, use Python 3.12 and: pip install '.[triton]'")
     root = Path(wheel.origin).parent / "tritonserver"
     backend = scratch / "backends" / "python"
     backend.mkdir(parents=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from threading import Thread
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, get_args
+from typing import Any, Literal, Self, TypedDict, Unpack, get_args
 from uuid import uuid4
 from weakref import WeakSet
 
@@ -20,7 +20,6 @@ from tidehorn_client.errors import ServerError
 from tidehorn_client.results import Completion, Segment, Transcript, Word
 from tidehorn_client.transport import Arrays, Outputs, Transport, row
 
-T = TypeVar("T")
 Audio = bytes | str | os.PathLike[str] | NDArray[np.floating[Any]]  # a file's content, its path, or 16 kHz mono samples
 Prompt = str | Sequence[Mapping[str, str]]  # text to continue, or a chat's messages
 KINDS = {"AUDIO": "speech", "text_input": "text"}  # of model, by an input that it has
@@ -242,7 +241,7 @@ class Client:
         self._thread = Thread(target=self._loop.run_forever, name="tidehorn-client", daemon=True)
         self._thread.start()
 
-    def _wait(self, call: Awaitable[T]) -> T:
+    def _wait[T](self, call: Awaitable[T]) -> T:
         future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call, None), self._loop)
         try:
             return future.result()
@@ -266,7 +265,7 @@ class Client:
     def stream(self, prompt: Prompt, model: str | None = None, **options: Unpack[TextOptions]) -> Generator[Completion]:
         return self._iterate(self._client.stream(prompt, model, **options))
 
-    def _iterate(self, items: AsyncGenerator[T]) -> Generator[T]:
+    def _iterate[T](self, items: AsyncGenerator[T]) -> Generator[T]:
         self._streams.add(items)
         try:
             while (item := self._wait(anext(items, None))) is not None:

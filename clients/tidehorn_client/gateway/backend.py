@@ -2,14 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
 from tidehorn_client.client import AsyncClient
 from tidehorn_client.gateway.problems import Problem
-
-T = TypeVar("T")
 
 
 class Backend:
@@ -31,7 +29,7 @@ class Backend:
             "model_not_found",
         )
 
-    async def attended(self, work: Coroutine[Any, Any, T]) -> T:
+    async def attended[T](self, work: Coroutine[Any, Any, T]) -> T:
         """Cancels the work if the caller disconnects. Once the body is read, that is the only message left."""
         working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self.request.receive())
         try:
