@@ -11,8 +11,9 @@ demo: .venv/serving
 serve: .venv/serving
 	$(BIN)/tidehorn serve
 
+# Tests often wait for a server to start or stop, so there is one more worker than CI has cores.
 test: .venv/developing
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
 
 lint: .venv/developing
 	$(BIN)/ruff check .

@@ -14,9 +14,18 @@ if not CUDA:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the soak and accuracy tests at their full sizes")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not CUDA:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def full(pytestconfig):
+    return pytestconfig.getoption("full")
 
 
 @pytest.fixture(autouse=True)

@@ -86,6 +86,8 @@ def test_the_cpu_image_serves(tmp_path):
 
 @needs("perf_analyzer")
 def test_the_load_test_runs_perf_analyzer_on_speech_and_on_streamed_text(repository, tmp_path):
+    (tmp_path / "text").mkdir()
+    (tmp_path / "text/1.json").write_bytes(b"{}")  # as an earlier run leaves
     with serving(repository) as server:
         for model, levels in ("speech", ["2"]), ("text", ["1", "2"]):
             flags = [*(f"--concurrency={level}" for level in levels), "--rounds", 1, "--words", 5, "--max-tokens", 8]

@@ -215,7 +215,8 @@ def test_memory_stays_flat_under_overload(server):
     assert min(sizes[-4:]) - max(sizes[:4]) < 120  # it wanders by 50, and a tenth of each flood would be 120
 
 
-def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(server):
+def test_thousands_of_mixed_requests_get_their_own_answers_and_leave_nothing(server, full):
+    count = 10_000 if full else 2000
     prompts = [
         {"prompt": f"{n} aaab aaac" * (1 + n % 3), "max_tokens": 1 + n % 4, "temperature": n % 2, "seed": n}
         for n in range(50)
@@ -225,7 +226,7 @@ def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(ser
     async def soak():
         async with AsyncClient(server.grpc) as client:
             expected = [await client.generate(model="wide", end_id=-1, **own) for own in prompts]
-            numbers = iter(range(10_000))
+            numbers = iter(range(count))
 
             async def caller():
                 for number in numbers:
@@ -242,7 +243,7 @@ def test_ten_thousand_mixed_requests_get_their_own_answers_and_leave_nothing(ser
                         assert "".join([piece.text async for piece in client.stream(**own)]) == expected[index].text
                     else:
                         assert await client.generate(**own) == expected[index]
-                    if number in (3000, 9999):
+                    if number in (count * 3 // 10, count - 1):
                         sizes.append(engine.memory_info().rss)
 
             await asyncio.wait_for(asyncio.gather(*(caller() for _ in range(48))), 400)

@@ -84,8 +84,13 @@ def together(client, audios, **options):
 
 
 @pytest.fixture(scope="module")
-def one_by_one(client, librispeech):
-    return [result.text for result in together(client, [clip["path"] for clip in librispeech], language="en")]
+def clips(librispeech, full):
+    return librispeech if full else librispeech[:20]
+
+
+@pytest.fixture(scope="module")
+def one_by_one(client, clips):
+    return [result.text for result in together(client, [clip["path"] for clip in clips], language="en")]
 
 
 @pytest.fixture(scope="module")
@@ -93,35 +98,35 @@ def story(recordings):
     return next(clip for clip in recordings if clip["audio"].startswith("long/"))
 
 
-def test_base_has_the_word_error_rate_of_transformers(one_by_one, librispeech):
-    rate = word_error_rate([clip["text"] for clip in librispeech], one_by_one)
+def test_base_has_the_word_error_rate_of_transformers(one_by_one, clips):
+    rate = word_error_rate([clip["text"] for clip in clips], one_by_one)
     print(f"WER {rate:.2f}%")
-    assert len(one_by_one) == 82 and abs(rate - 8.41) < 0.3  # transformers' figure, FP32 and greedy
+    assert abs(rate - {20: 10.15, 82: 8.41}[len(clips)]) < 0.3  # transformers' figures, FP32 and greedy
 
 
-def test_ten_minutes_are_as_accurate_as_their_clips_and_keep_time(client, librispeech, one_by_one):
-    waves = [read_wave(clip["path"]) for clip in librispeech]
+def test_joined_clips_are_as_accurate_as_each_alone_and_keep_time(client, clips, one_by_one, full):
+    waves, (mark, seconds) = [read_wave(clip["path"]) for clip in clips], (290, 600) if full else (70, 130)
     ends = np.cumsum([len(wave) for wave in waves])
-    before, count = ends.searchsorted([289 * 16000, 600 * 16000])
-    # The clip that follows a pause is placed so that its first loud sample, in its first word, falls at 290 s.
+    before, count = ends.searchsorted([(mark - 1) * 16000, seconds * 16000])
+    # The clip that follows a pause is placed so that its first loud sample, in its first word, falls at the mark.
     onset = np.flatnonzero(np.abs(waves[before]) > np.abs(waves[before]).max() / 5)[0]
-    pause = np.zeros(290 * 16000 - onset - ends[before - 1], np.float32)
+    pause = np.zeros(mark * 16000 - onset - ends[before - 1], np.float32)
     joined = np.concatenate([*waves[:before], pause, *waves[before:count]])
     result = client.transcribe(joined, "base", language="en", timestamps="word")
     timed = [word for segment in result.segments for word in segment.words]
     placed = next(word for word in timed if word.end > ends[before - 1] / 16000 + 1)
     assert words(placed.text) == words(one_by_one[before]).split()[0]
-    truth, alone = (" ".join(texts[:count]) for texts in ([clip["text"] for clip in librispeech], one_by_one))
+    truth, alone = (" ".join(texts[:count]) for texts in ([clip["text"] for clip in clips], one_by_one))
     rates = [word_error_rate([truth], [text]) for text in (result.text, alone)]
     print(f"WER {rates[0]:.2f}% joined, {rates[1]:.2f}% one by one; the word is at {placed.start}")
-    assert rates[0] < rates[1] + 1.5 and abs(placed.start - 290) < 0.5
+    assert rates[0] < rates[1] + 1.5 and abs(placed.start - mark) < 0.5
     times = [time for word in timed for time in (word.start, word.end)]
     assert times == sorted(times) and "".join(word.text for word in timed).strip() == result.text
 
 
-def test_word_times_are_openai_whispers(client, librispeech):
+def test_word_times_are_openai_whispers(client, librispeech, full):
     oracle, distances = openai_model(checkpoint(BASE)), []
-    for clip in librispeech[::20]:
+    for clip in librispeech[:: 20 if full else 60]:
         wave = read_wave(clip["path"])
         theirs = oracle.transcribe(wave, language="en", word_timestamps=True, temperature=0, fp16=False)["segments"]
         ours = client.transcribe(wave, "base", language="en", timestamps="word").segments
@@ -133,7 +138,7 @@ def test_word_times_are_openai_whispers(client, librispeech):
         for one, other in zip(ours, theirs):
             distances += [abs(one.start - other["start"]), abs(one.end - other["end"])] * (one.text == other["word"])
     print(f"{len(distances)} times, median distance {median(distances):.3f} s, mean {np.mean(distances):.3f} s")
-    assert len(distances) > 150 and median(distances) < 0.1
+    assert len(distances) > (150 if full else 50) and median(distances) < 0.1
 
 
 LOSSLESS = [
@@ -174,8 +179,8 @@ def test_files_from_other_tools(client, recordings):
     assert word_error_rate([clip["text"] for clip in clips], [result.text for result in results]) < 15
 
 
-def test_languages_are_detected_and_translated(client, recordings):
-    clips = [clip for clip in recordings if clip["audio"].startswith("fleurs/")]
+def test_languages_are_detected_and_translated(client, recordings, full):
+    clips = [clip for clip in recordings if clip["audio"].startswith("fleurs/")][:: 1 if full else 4]
     results = together(client, [clip["path"] for clip in clips], max_tokens=1, temperature=0)
     right = sum(result.language == clip["language"] for result, clip in zip(results, clips))
     print(f"{right} of {len(clips)} languages")

@@ -122,12 +122,12 @@ def test_a_full_disk_during_a_build_leaves_the_old_model(server, root):
     assert call(server, "short", text_input="a")
 
 
-def test_twenty_reloads_finish_the_requests_in_flight_and_leak_nothing(server):
+def test_reloads_finish_the_requests_in_flight_and_leak_nothing(server, full):
     triton, marks = psutil.Process(server.process.pid), []
     inputs = {"input_ids": [1], "end_id": -1, "streaming": True, "max_tokens": 60}
     with grpc.InferenceServerClient(server.grpc) as client:
         client.unload_model("long")
-        for _ in range(20):
+        for _ in range(20 if full else 6):
             with streaming(server, "long_engine", ends=True, **inputs) as responses:
                 written = responses.get(timeout=30)[0].as_numpy("output_ids").size
                 client.unload_model("long_engine")

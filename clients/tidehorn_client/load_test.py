@@ -53,7 +53,8 @@ def measure(
         random.shuffle(inputs)
         (folder / "inputs.json").write_text(json.dumps({"data": inputs}), encoding="utf-8")
         report, log, profile = (folder / f"{level}.{kind}" for kind in ("csv", "log", "json"))
-        report.unlink(missing_ok=True)
+        for earlier in report, profile:  # perf_analyzer refuses to replace a profile
+            earlier.unlink(missing_ok=True)
         command = ["perf_analyzer", "-m", model, "-u", url, "-i", "grpc", "--async", "--concurrency-range", str(level)]
         command += ["--input-data", str(folder / "inputs.json"), "-f", str(report)]
         # It averages three windows. They need not agree, or a slow model would never finish.
