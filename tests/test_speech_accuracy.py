@@ -25,12 +25,12 @@ def test_tiny_gives_transformers_tokens_for_the_bundled_clip(server, options):
     assert tokens_of(transcribe_all(server, "tiny", [CLIP], **options)) == expected
 
 
-def test_tiny_gives_transformers_tokens_alone_and_sixteen_at_once(server, librispeech):
-    paths = [clip["path"] for clip in librispeech[::5][:16]]
+def test_tiny_gives_transformers_tokens_alone_and_many_at_once(server, librispeech, full):
+    paths = [clip["path"] for clip in librispeech[::5][: 16 if full else 6]]
     expected, texts = whisper_oracle(checkpoint("openai/whisper-tiny"), paths, language="en")
     together = transcribe_all(server, "tiny", paths, language="en")
     assert tokens_of(together) == expected
-    assert [transcript.text for transcript in together] == texts and len(set(texts)) == 16
+    assert [transcript.text for transcript in together] == texts and len(set(texts)) == len(paths)
     assert [transcribe_all(server, "tiny", [path], language="en")[0].text for path in paths] == texts
 
 
