@@ -198,21 +198,21 @@ def test_an_engine_counts_the_bytes_that_it_holds(server):
 
 
 def test_memory_stays_flat_under_overload(server):
-    """Each flood sends 100 MB, and most of it is refused."""
+    """Each flood sends 25 MB, and most of it is refused. Triton's heap wanders by about twice a flood's size."""
     wave, sizes = np.random.default_rng(0).normal(0, 0.1, 250_000), []
     options = {"max_tokens": 1, "temperature": 0, "language": "en", "skip_silence": False}
 
     async def flood():
         async with AsyncClient(server.grpc) as client:
-            calls = [client.transcribe(wave, "speech", **options) for _ in range(100)]
+            calls = [client.transcribe(wave, "speech", **options) for _ in range(25)]
             return await asyncio.gather(*calls, return_exceptions=True)
 
-    for _ in range(16):
+    for _ in range(52):
         assert {each.status for each in asyncio.run(flood()) if isinstance(each, Exception)} == {"UNAVAILABLE"}
         memories = [process.memory_info() for process in stubs(server, "")]
         sizes.append(sum(each.rss - each.shared for each in memories) >> 20)  # /dev/shm stays at its most
     print("MiB:", sizes)
-    assert min(sizes[-4:]) - max(sizes[:4]) < 120  # it wanders by 50, and a tenth of each flood would be 120
+    assert min(sizes[-4:]) - max(sizes[:4]) < 120  # about a tenth of what is sent in between
 
 
 def test_thousands_of_mixed_requests_get_their_own_answers_and_leave_nothing(server, full):
