@@ -161,9 +161,9 @@ def test_smollm_keeps_its_perplexity_in_int8(tmp_path):
     ],
 )
 def test_whisper_tiny_keeps_its_word_accuracy(tmp_path, librispeech, full, options, kept):
-    clips, source = librispeech[:: 1 if CUDA else 4], checkpoint("openai/whisper-tiny")
+    clips, source = librispeech if CUDA else librispeech[::4], checkpoint("openai/whisper-tiny")
     if not (CUDA or full):  # each of so few words is most of 1%
-        clips, kept = clips[::3], 0.96
+        clips, kept = librispeech[::12], 0.96
     paths, truths = [clip["path"] for clip in clips], [clip["text"] for clip in clips]
     folder = built(source, tmp_path, max_batch_size=16, max_step_tokens=64, memory_budget="2GiB", **options)
     patch_engine(folder, NO_LATE_KERNELS * CUDA)
