@@ -8,12 +8,13 @@ import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 from benchmarks.speech import wav_file
 from tests.media import encode
 from tests.support import CLIP, read_wave
 from tidehorn.errors import RequestError
-from tidehorn.speech import audio, voice, windows
+from tidehorn.speech import audio, codecs, parts, voice, windows
 from tidehorn.speech.alignment import warp
 
 WAVE = read_wave(CLIP)
@@ -55,9 +56,55 @@ def test_a_damaged_stretch_keeps_the_time_of_what_follows():
 def test_a_tiny_file_that_lasts_days_is_refused_before_it_is_decoded(monkeypatch):
     content = bytearray(wav_file(np.zeros(300_000, np.int16)))
     content[24:32] = struct.pack("<II", 1, 2)  # one sample a second
-    monkeypatch.delattr(audio, "_resampled")
+    monkeypatch.delattr(codecs, "_resampled")
     with pytest.raises(RequestError, match="limit of 10 hours"):
         audio.from_file(bytes(content))
+
+
+@pytest.fixture
+def split(monkeypatch):
+    """Decodes a file in three parts, however short it is."""
+
+    def decode(content):
+        with monkeypatch.context() as patch:
+            patch.setattr(parts, "FEWEST_PACKETS", 1)
+            patch.setattr(parts.os, "sched_getaffinity", lambda _: range(3))
+            patch.delattr(codecs, "_resampled")  # which only the other processes may need
+            return audio.from_file(content)
+
+    return decode
+
+
+@pytest.mark.parametrize("kind", [("mp3", "libmp3lame", 44100), ("mp4", "aac", 48000), ("webm", "libopus", 48000)])
+def test_parts_join_with_no_gap_or_click(split, kind, tmp_path):
+    """A part's samples may fall between the whole file's, so the spectra are compared, every 10 ms."""
+    (path := tmp_path / "long").write_bytes(encode(np.tile(WAVE, 6), *kind))
+    ours, whole = split(path.read_bytes()) / 32768, read_wave(path)
+    assert len(ours) == pytest.approx(len(whole), abs=2)
+    frames = (sliding_window_view(wave[: len(whole) - 2], 320)[::160] for wave in (ours, whole))
+    ours, whole = (abs(np.fft.rfft(each * np.hanning(320))) for each in frames)
+    assert abs(ours - whole).max() < 0.03 * whole.max()
+
+
+def test_parts_share_the_limit_on_damage_and_the_scale_of_floats(split):
+    content = bytearray(encode(np.tile(WAVE, 8), "mp4", "aac"))
+    middle = len(content) // 2
+    content[middle : middle + len(content) // 20] = b"\xff" * (len(content) // 20)  # over a tenth of its part
+    assert len(split(bytes(content))) == len(audio.from_file(bytes(content)))
+    content[middle : middle + len(content) // 5] = b"\xff" * (len(content) // 5)
+    with pytest.raises(RequestError, match="packets cannot be decoded"):
+        split(bytes(content))
+    rising = encode(np.tile(WAVE, 3) * np.repeat([1, 9, 99], len(WAVE)), "wav", "pcm_f32le")
+    assert np.array_equal(split(rising), audio.from_file(rising))
+
+
+def test_a_part_may_last_only_its_share_of_the_limit(monkeypatch):
+    """Packets can claim less time than they hold."""
+    content = bytearray(wav_file(np.zeros(20_000, np.int16)))
+    content[24:32] = struct.pack("<II", 1, 2)
+    monkeypatch.setattr(parts.os, "sched_getaffinity", lambda _: range(2))
+    with pytest.raises(RequestError, match="limit of 10 hours"):
+        parts.decode(bytes(content), np.linspace(0, 1, 2 * parts.FEWEST_PACKETS))
 
 
 def test_a_playlist_opens_no_file_and_no_address(tmp_path, monkeypatch):

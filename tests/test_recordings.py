@@ -13,8 +13,10 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.speech import mp3_file
 from tests.media import encode
 from tests.support import CLIP, built, checkpoint, read_wave, word_error_rate, words
+from tidehorn.speech.parts import FEWEST_PACKETS
 from tidehorn_build.server import serving
 from tidehorn_client import Client
 
@@ -170,6 +172,16 @@ def test_one_clip_in_every_format(client, librispeech):
     expected, *texts = (words(result.text) for result in together(client, files, language="en"))
     assert texts[: len(LOSSLESS)] == [expected] * len(LOSSLESS)
     assert max(jiwer.wer(expected, text) for text in texts) < 0.15
+
+
+def test_a_file_long_enough_to_be_decoded_in_parts_keeps_its_words_and_times(client):
+    """The speech lies across the middle."""
+    silence = mp3_file(np.zeros(10 * 16000, np.int16)) * 40
+    result = client.transcribe(silence + mp3_file(np.int16(WAVE * 32767)) + silence, "base", timestamps="word")
+    timed = [word for segment in result.segments for word in segment.words]
+    assert words(result.text) == words(client.transcribe(CLIP, "base").text)
+    assert (timed[0].start + timed[-1].end) / 2 == pytest.approx(result.duration / 2, abs=0.6)
+    assert result.duration * 44100 / 1152 > 2 * FEWEST_PACKETS
 
 
 def test_files_from_other_tools(client, recordings):

@@ -25,6 +25,7 @@ from tidehorn.errors import TidehornError
 from tidehorn.manifest import Manifest, rank_folder
 from tidehorn.mixers.collectives import STAGE
 from tidehorn.network import Network
+from tidehorn.processes import start_module
 
 
 def _join(manifest: Manifest, rank: int, meeting: str) -> None:
@@ -57,12 +58,10 @@ class Followers:
             )
         processes, meeting = list[subprocess.Popen[bytes]](), tempfile.mkdtemp(prefix="tidehorn-ranks-")
         self.stop = weakref.finalize(self, _stop, processes, meeting)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
         for rank in range(1, count):
             ours, theirs = socket.socketpair()
             with theirs:
-                command = [sys.executable, "-m", __name__, str(theirs.fileno())]
-                processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment))
+                processes.append(start_module(__name__, theirs.fileno(), pass_fds=[theirs.fileno()]))
             self.lines.append(Connection(ours.detach()))
             self.lines[-1].send((os.fsencode(rank_folder(network.folder, rank)), rank, network.capacity, meeting))
         for rank, line in enumerate(self.lines, 1):

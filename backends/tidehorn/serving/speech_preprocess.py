@@ -8,7 +8,7 @@ import numpy as np
 from tidehorn.errors import RequestError
 from tidehorn.serving.adapter import Arrays, Transform, rows, text
 from tidehorn.serving.tensors import SPEECH
-from tidehorn.speech import SAMPLE_RATE, audio
+from tidehorn.speech import SAMPLE_RATE, audio, codecs
 from tidehorn.speech.job import Job
 from tidehorn.speech.vocabulary import Vocabulary
 from tidehorn.speech.windows import Cutter
@@ -43,7 +43,7 @@ class TritonPythonModel(Transform):
                 samples = audio.from_wave(row["WAV"], row["WAV_LENS"].item() if "WAV_LENS" in row else None)
             recordings.append(samples)
             longest = max(map(len, recordings))
-            audio.check_seconds(len(recordings) * longest / SAMPLE_RATE)  # the rows travel padded
+            codecs.check_seconds(len(recordings) * longest / SAMPLE_RATE)  # the rows travel padded
             job.length, job.windows = len(samples), self.cutter.cut(samples, job.skip_silence)
             jobs.append(job.model_dump_json().encode())
         if len(recordings) == 1:

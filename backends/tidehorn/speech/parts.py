@@ -1,0 +1,52 @@
+"""Decodes a long file in several processes. Threads would spend their time passing the GIL around, for each packet."""
+
+import os
+import pickle
+import subprocess
+import sys
+from bisect import bisect_left
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from io import BytesIO
+from itertools import pairwise
+from mmap import ACCESS_READ, mmap
+from tempfile import TemporaryFile
+from typing import IO
+
+from tidehorn.errors import RequestError
+from tidehorn.processes import start_module
+from tidehorn.speech.codecs import Decoded, Part
+
+FEWEST_PACKETS = 15_000  # in a part: six minutes of MP3, which take as long to decode as a process does to start
+MOST_PARTS = 16
+
+
+def _decode_apart(file: IO[bytes], part: Part) -> Decoded:
+    with start_module(__name__, part.start, part.stop, part.count, stdin=file, stdout=subprocess.PIPE) as process:
+        reply, _ = process.communicate()
+    if process.returncode:
+        raise RuntimeError(f"a process that decoded the audio ended with status {process.returncode}")
+    if isinstance(result := pickle.loads(reply), RequestError):
+        raise result
+    return result
+
+
+def decode(content: bytes, times: Sequence[float]) -> list[Decoded]:
+    """`times` has the start of each packet, and then the end of the last."""
+    count = min(len(times) // FEWEST_PACKETS, len(os.sched_getaffinity(0)), MOST_PARTS)
+    if count < 2 or not times[-1]:
+        return [Part(0, len(times), 1).decode(BytesIO(content))]
+    starts = [bisect_left(times, times[-1] * index / count) for index in range(count)]
+    parts = [Part(start, stop, count) for start, stop in pairwise([*starts, len(times)])]
+    with TemporaryFile(dir="/dev/shm") as file, ThreadPoolExecutor(count) as threads:
+        file.write(content)
+        file.flush()
+        return list(threads.map(partial(_decode_apart, file), parts))
+
+
+if __name__ == "__main__":
+    try:
+        pickle.dump(Part(*map(int, sys.argv[1:])).decode(mmap(0, 0, access=ACCESS_READ)), sys.stdout.buffer, 5)
+    except RequestError as error:
+        pickle.dump(error, sys.stdout.buffer)
