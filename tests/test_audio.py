@@ -98,6 +98,13 @@ def test_parts_share_the_limit_on_damage_and_the_scale_of_floats(split):
     assert np.array_equal(split(rising), audio.from_file(rising))
 
 
+def test_parts_read_a_file_that_was_cut_short(split):
+    """Its header points to an index beyond its end."""
+    content = encode(np.tile(WAVE, 3), "avi", "libmp3lame")
+    half = content[: len(content) // 2]
+    assert np.array_equal(split(half), audio.from_file(half))
+
+
 def test_a_part_may_last_only_its_share_of_the_limit(monkeypatch):
     """Packets can claim less time than they hold."""
     content = bytearray(wav_file(np.zeros(20_000, np.int16)))

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
 from itertools import chain, groupby, islice
-from mmap import mmap
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from numpy.typing import NDArray
@@ -17,7 +15,6 @@ from numpy.typing import NDArray
 from tidehorn.errors import RequestError
 from tidehorn.speech import SAMPLE_RATE
 
-File = BytesIO | mmap
 Decoded = tuple[list[NDArray[Any]], int]  # pieces of 16 kHz mono, INT16 or FP32, and the count of damaged packets
 
 MAX_SECONDS = 10 * 3600
@@ -43,7 +40,7 @@ def refusing_corrupt() -> Iterator[None]:
         raise RequestError(f"AUDIO is corrupt, or not an audio or video file: {cause}") from error
 
 
-def packets(file: File) -> Iterator[av.Packet[av.AudioStream]]:
+def packets(file: BinaryIO) -> Iterator[av.Packet[av.AudioStream]]:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     # For WAV: large packets, and no search through them for another codec, which takes longer than decoding.
     options |= {"max_size": "32768", "max_probe_packets": "1"}
@@ -96,7 +93,7 @@ class Part:
     count: int
     damaged: int = 0  # packets
 
-    def _frames(self, file: File) -> Iterator[av.AudioFrame]:
+    def _frames(self, file: BinaryIO) -> Iterator[av.AudioFrame]:
         """A damaged packet gives silence, so that what follows it keeps its time."""
         seconds, last = 0.0, None
         for index, packet in enumerate(islice(packets(file), self.stop)):
@@ -113,6 +110,6 @@ class Part:
                     check_seconds(seconds * self.count)
                     yield last
 
-    def decode(self, file: File) -> Decoded:
+    def decode(self, file: BinaryIO) -> Decoded:
         with refusing_corrupt():
             return [frame.to_ndarray()[0] for frame in _resampled(self._frames(file))], self.damaged

@@ -7,10 +7,10 @@ import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from functools import partial
 from io import BytesIO
 from itertools import pairwise
-from mmap import ACCESS_READ, mmap
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -23,7 +23,8 @@ MOST_PARTS = 16
 
 
 def _decode_apart(file: IO[bytes], part: Part) -> Decoded:
-    with start_module(__name__, part.start, part.stop, part.count, stdin=file, stdout=subprocess.PIPE) as process:
+    env = {"OPENBLAS_NUM_THREADS": "1"}  # or importing numpy starts a thread for each core
+    with start_module(__name__, *astuple(part), env=env, stdin=file, stdout=subprocess.PIPE) as process:
         reply, _ = process.communicate()
     if process.returncode:
         raise RuntimeError(f"a process that decoded the audio ended with status {process.returncode}")
@@ -46,7 +47,8 @@ def decode(content: bytes, times: Sequence[float]) -> list[Decoded]:
 
 
 if __name__ == "__main__":
-    try:
-        pickle.dump(Part(*map(int, sys.argv[1:])).decode(mmap(0, 0, access=ACCESS_READ)), sys.stdout.buffer, 5)
-    except RequestError as error:
-        pickle.dump(error, sys.stdout.buffer)
+    with open("/proc/self/fd/0", "rb") as own:  # the descriptor that was given shares its position with the others'
+        try:
+            pickle.dump(Part(*map(int, sys.argv[1:])).decode(own), sys.stdout.buffer, 5)
+        except RequestError as error:
+            pickle.dump(error, sys.stdout.buffer)
