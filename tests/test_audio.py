@@ -68,7 +68,7 @@ def split(monkeypatch):
     def decode(content):
         with monkeypatch.context() as patch:
             patch.setattr(parts, "FEWEST_PACKETS", 1)
-            patch.setattr(parts.os, "sched_getaffinity", lambda _: range(3))
+            patch.setattr(parts, "MOST_PARTS", 3)
             patch.delattr(codecs, "_resampled")  # which only the other processes may need
             return audio.from_file(content)
 
@@ -109,7 +109,7 @@ def test_a_part_may_last_only_its_share_of_the_limit(monkeypatch):
     """Packets can claim less time than they hold."""
     content = bytearray(wav_file(np.zeros(20_000, np.int16)))
     content[24:32] = struct.pack("<II", 1, 2)
-    monkeypatch.setattr(parts.os, "sched_getaffinity", lambda _: range(2))
+    monkeypatch.setattr(parts, "MOST_PARTS", 2)
     with pytest.raises(RequestError, match="limit of 10 hours"):
         parts.decode(bytes(content), np.linspace(0, 1, 2 * parts.FEWEST_PACKETS))
 

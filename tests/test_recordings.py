@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.speech import mp3_file
 from tests.media import encode
-from tests.support import CLIP, built, checkpoint, read_wave, word_error_rate, words
+from tests.support import CLIP, built, checkpoint, patch_engine, read_wave, word_error_rate, words
 from tidehorn.speech.parts import FEWEST_PACKETS
 from tidehorn_build.server import serving
 from tidehorn_client import Client
@@ -67,6 +67,7 @@ def client(tmp_path_factory):
     """`short` streams, and has room for so few tokens that a window of speech runs out of them."""
     repository = tmp_path_factory.mktemp("recordings")
     built(checkpoint(BASE), repository, "base", max_batch_size=16)
+    patch_engine(repository / "base_preprocess/1", "from tidehorn.speech import parts; parts.MOST_PARTS = 2")
     built(
         checkpoint("openai/whisper-tiny"),
         repository,

@@ -19,7 +19,7 @@ from tidehorn.processes import start_module
 from tidehorn.speech.codecs import Decoded, Part
 
 FEWEST_PACKETS = 15_000  # in a part: six minutes of MP3, which take as long to decode as a process does to start
-MOST_PARTS = 16
+MOST_PARTS = min(16, len(os.sched_getaffinity(0)) - 1)  # one part alone can keep two cores busy
 
 
 def _decode_apart(file: IO[bytes], part: Part) -> Decoded:
@@ -35,7 +35,7 @@ def _decode_apart(file: IO[bytes], part: Part) -> Decoded:
 
 def decode(content: bytes, times: Sequence[float]) -> list[Decoded]:
     """`times` has the start of each packet, and then the end of the last."""
-    count = min(len(times) // FEWEST_PACKETS, len(os.sched_getaffinity(0)), MOST_PARTS)
+    count = min(len(times) // FEWEST_PACKETS, MOST_PARTS)
     if count < 2 or not times[-1]:
         return [Part(0, len(times), 1).decode(BytesIO(content))]
     starts = [bisect_left(times, times[-1] * index / count) for index in range(count)]
