@@ -1,6 +1,5 @@
 """Turns what clients send into 16 kHz mono INT16 samples."""
 
-from array import array
 from io import BytesIO
 from itertools import groupby
 
@@ -36,12 +35,8 @@ def from_wave(wave: NDArray[np.float32], length: int | None) -> Samples:
 def from_file(content: bytes) -> Samples:
     if not content:
         raise RequestError("the audio is empty: AUDIO has no bytes")
-    ends = array("d", [0])  # of each packet, in seconds
-    with codecs.refusing_corrupt():
-        for packet in codecs.packets(BytesIO(content)):  # far quicker than decoding, and headers often lack the length
-            ends.append(ends[-1] + (packet.duration or 0) * float(packet.time_base or 0))
-            codecs.check_seconds(ends[-1])
-    decoded, count = parts.decode(content, ends), len(ends) - 1
+    times = codecs.packet_times(BytesIO(content))
+    decoded, count = parts.decode(content, times), len(times) - 1
     pieces, damaged = [piece for own, _ in decoded for piece in own], sum(own for _, own in decoded)
     if damaged > max(1, MOST_DAMAGED * count):
         raise RequestError(f"AUDIO is corrupt: {damaged} of its {count} packets cannot be decoded")

@@ -1,13 +1,13 @@
 """Decodes a file's sound track, or a part of it, with FFmpeg."""
 
 import warnings
+from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain, groupby, islice
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 from numpy.typing import NDArray
@@ -32,7 +32,7 @@ def check_seconds(seconds: float) -> None:
 
 
 @contextmanager
-def refusing_corrupt() -> Iterator[None]:
+def _refusing_corrupt() -> Iterator[None]:
     try:
         yield
     except (av.FFmpegError, ValueError) as error:
@@ -40,7 +40,7 @@ def refusing_corrupt() -> Iterator[None]:
         raise RequestError(f"AUDIO is corrupt, or not an audio or video file: {cause}") from error
 
 
-def packets(file: BinaryIO) -> Iterator[av.Packet[av.AudioStream]]:
+def _packets(file: BinaryIO) -> Iterator[av.Packet[av.AudioStream]]:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     # For WAV: large packets, and no search through them for another codec, which takes longer than decoding.
     options |= {"max_size": "32768", "max_probe_packets": "1"}
@@ -48,6 +48,16 @@ def packets(file: BinaryIO) -> Iterator[av.Packet[av.AudioStream]]:
         if not container.streams.audio:
             raise RequestError("the file has no sound track")
         yield from container.demux(container.streams.audio[0])
+
+
+def packet_times(file: BinaryIO) -> Sequence[float]:
+    """The start of each, and then the end of the last. Far quicker than decoding, and headers often lack the length."""
+    times = array("d", [0])
+    with _refusing_corrupt():
+        for packet in _packets(file):
+            times.append(times[-1] + (packet.duration or 0) * float(packet.time_base or 0))
+            check_seconds(times[-1])
+    return times
 
 
 def _silence(like: av.AudioFrame) -> av.AudioFrame:
@@ -84,32 +94,35 @@ def _resampled(decoded: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
                     yield from pending.popleft().result()
 
 
-@dataclass
-class Part:
-    """The packets from `start` to `stop`, which claim one of `count` equal shares of the file's time."""
+class Part(NamedTuple):
+    """The packets from `start` to `stop`, which claim one of `shares` equal shares of the file's time."""
 
     start: int
     stop: int
-    count: int
-    damaged: int = 0  # packets
+    shares: int
 
-    def _frames(self, file: BinaryIO) -> Iterator[av.AudioFrame]:
+
+def decode(file: BinaryIO, part: Part) -> Decoded:
+    damaged = 0
+
+    def frames() -> Iterator[av.AudioFrame]:
         """A damaged packet gives silence, so that what follows it keeps its time."""
+        nonlocal damaged
         seconds, last = 0.0, None
-        for index, packet in enumerate(islice(packets(file), self.stop)):
-            if index < self.start - WARM_UP and not packet.has_sidedata("new_extradata"):  # as joined Ogg files have
+        for index, packet in enumerate(islice(_packets(file), part.stop)):
+            if index < part.start - WARM_UP and not packet.has_sidedata("new_extradata"):  # as joined Ogg files have
                 continue
             try:
-                frames = packet.decode()
+                decoded = packet.decode()
             except av.FFmpegError:
-                self.damaged += index >= self.start
-                frames = [_silence(last)] if last else []
-            for last in frames:
-                if index >= self.start:
+                damaged += index >= part.start
+                decoded = [_silence(last)] if last else []
+            for last in decoded:
+                if index >= part.start:
                     seconds += last.samples / last.sample_rate
-                    check_seconds(seconds * self.count)
+                    check_seconds(seconds * part.shares)
                     yield last
 
-    def decode(self, file: BinaryIO) -> Decoded:
-        with refusing_corrupt():
-            return [frame.to_ndarray()[0] for frame in _resampled(self._frames(file))], self.damaged
+    with _refusing_corrupt():
+        pieces = [frame.to_ndarray()[0] for frame in _resampled(frames())]
+    return pieces, damaged
