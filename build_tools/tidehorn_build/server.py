@@ -31,6 +31,8 @@ from tidehorn_build.repository import built_models
 ECHO_MODEL = "tidehorn_echo"
 STOP_SECONDS = GRACE_SECONDS + 7  # until Triton is killed. The compose file and the pods allow longer.
 PR_SET_PDEATHSIG = 1
+# A model's shared memory is mapped anew each time it grows. In steps of 1 MiB, a first crowd of uploads pays for that.
+MEMORY_STEP = f"--backend-config=python,shm-growth-byte-size={8 << 20}"
 # What Triton logs as errors on every machine without a GPU, though nothing is wrong.
 HARMLESS = re.compile(rb"pinned system memory|CudaDriverHelper|unable to create stream for|^Signal \(15\)")
 
@@ -152,9 +154,10 @@ def serving(
             "exit-timeout-secs": GRACE_SECONDS,
             "backend-config": f"python,shm-region-prefix-name={memory_prefix}",
         } | {name.replace("_", "-"): value for name, value in flags.items()}
+        command += ["--disable-auto-complete-config", MEMORY_STEP]
         prctl = ctypes.CDLL(None).prctl
         process = subprocess.Popen(
-            [*command, "--disable-auto-complete-config", *(f"--{name}={value}" for name, value in options.items())],
+            [*command, *(f"--{name}={value}" for name, value in options.items())],
             env=environment | lines.environment | ({SUPERVISED: "1"} if supervised else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
