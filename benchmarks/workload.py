@@ -1,6 +1,7 @@
 """What a benchmark of one model consists of."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,8 @@ async def time_requests(
         for number in remaining:
             await send(number)
 
+    gc.freeze()  # a full collection of what PyTorch and transformers import would stop every caller for 0.15 s
     start = perf_counter()
     await asyncio.gather(*map(caller, range(clients)))
+    gc.unfreeze()
     return perf_counter() - start
