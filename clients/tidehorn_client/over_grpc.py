@@ -43,9 +43,12 @@ class Grpc(Transport):
             yield request
 
         with self.explaining():
-            # Made out here, because gRPC would report an error inside `requests` as a cancellation.
-            given = {"inputs": self.tensors(inputs), "outputs": list(map(aio.InferRequestedOutput, wanted))}
-            responses = self.client.stream_infer(requests(model_name=model, request_id=request_id, **given))
+            # The tensors are made out here, because gRPC would report an error inside `requests` as a cancellation.
+            # They copy the upload, so nothing keeps them once they are sent.
+            outputs = list(map(aio.InferRequestedOutput, wanted))
+            responses = self.client.stream_infer(
+                requests(model_name=model, request_id=request_id, inputs=self.tensors(inputs), outputs=outputs)
+            )
             failure = None
             try:
                 # An error is the last response. Cancelling just then can make Triton keep the request for good.
