@@ -33,6 +33,7 @@ from tidehorn.speech.windows import Cutter
 from tidehorn_client import AsyncClient
 
 TOKENS, FRAMES = 64, 1500
+LONERS = 7  # the first windows, which are sent one at a time
 PROMPT = [50258, 50259, 50360, 50364]  # start, English, transcribe, no timestamps
 ALONE = Measure(f"one window alone, {TOKENS} tokens", "ms")
 LOADED = Measure(f"30 s windows, {TOKENS} tokens", "windows/s")
@@ -133,20 +134,20 @@ class SpeechWorkload(Workload):
 
     async def time_ours(self, client: AsyncClient, manifest: Manifest) -> Figures:
         model = manifest.name
+        files = [wav_file(self._window(number)) for number in range(LONERS + self.rounds * self.batch)]
 
         async def send(number: int) -> None:
-            audio = wav_file(self._window(number))
             result = await client.transcribe(
-                audio, model, language="en", min_tokens=TOKENS, max_tokens=TOKENS, skip_silence=False
+                files[number], model, language="en", min_tokens=TOKENS, max_tokens=TOKENS, skip_silence=False
             )
             assert result.duration == 30 and [len(segment.tokens) for segment in result.segments] == [TOKENS]
 
-        alone = median([await time_requests(send, range(n, n + 1), 1) for n in range(7)])
+        alone = median([await time_requests(send, range(n, n + 1), 1) for n in range(LONERS)])
         figures = {ALONE: alone * 1e3, LOADED: await self._rate(send, self.rounds)}
         return figures | (await time_an_hour(client, model, self.recording) if self.recording else {})
 
     async def _rate(self, send: Callable[[int], Awaitable[None]], rounds: int) -> float:
-        numbers = range(7, 7 + rounds * self.batch)
+        numbers = range(LONERS, LONERS + rounds * self.batch)
         return len(numbers) / await time_requests(send, numbers, self.batch * 5 // 4, stagger=0.003)
 
     def bare_load(self, network: Network) -> tuple[Load, Figures]:
