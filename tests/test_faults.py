@@ -43,6 +43,17 @@ def transform(self, inputs, transform=TritonPythonModel.transform):
 TritonPythonModel.transform = transform
 """
 SMALL_ROOM = "import tidehorn.serving.engine_adapter as adapter; adapter.MOST_BYTES = 4 << 20"
+# No cycle is ever collected, and each upload has a file for as long as it lives.
+WATCHED_UPLOADS = """
+import gc, os, tempfile, weakref
+gc.disable()
+def read(self, request, read=TritonPythonModel.read):
+    inputs, (descriptor, path) = read(self, request), tempfile.mkstemp(".upload", dir=self.folder)
+    os.close(descriptor)
+    weakref.finalize(inputs["SAMPLES"], os.remove, path)
+    return inputs
+TritonPythonModel.read = read
+"""
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +68,7 @@ def repository(tmp_path_factory, small_whisper):
     patch_engine(
         built(small_whisper, root / "built", "speech", max_queue_size=2, max_batch_size=2, **quick), SMALL_ROOM
     )
+    patch_engine(root / "built/speech_engine/1", WATCHED_UPLOADS)
     patch_engine(root / "built/narrow_engine/1", FATAL)
     patch_engine(root / "built/speech_preprocess/1", SLOW_PROMPTS)
     return root / "built"
@@ -195,6 +207,30 @@ def test_an_engine_counts_the_bytes_that_it_holds(server):
         with pytest.raises(ServerError, match="GiB of requests") as raised:
             client.transcribe(np.zeros(3 << 20), "speech")
         assert raised.value.status == "UNAVAILABLE" and client.transcribe(np.zeros(1 << 20), "speech").text == ""
+
+
+def test_an_upload_is_freed_with_no_collection_however_its_request_ends(server, repository):
+    def uploads():
+        return list(repository.glob("speech_engine/1/*.upload"))
+
+    async def send():
+        async with AsyncClient(server.grpc) as client:
+            await client.transcribe(CLIP, "speech", max_tokens=2, beam_width=2, timestamps="word")
+            with pytest.raises(ServerError, match="MIN_TOKENS"):
+                await client.transcribe(CLIP, "speech", min_tokens=999)
+            with pytest.raises(ServerError, match="limit of"):
+                await client.transcribe(np.zeros(3 << 20), "speech", skip_silence=False)
+            before = set(uploads())
+            left = asyncio.create_task(client.transcribe(CLIP, "speech", min_tokens=400))
+            while not set(uploads()) - before:
+                assert not left.done()
+                await asyncio.sleep(0.002)
+            left.cancel()
+            await asyncio.wait([left])
+
+    asyncio.run(send())
+    time.sleep(1)
+    assert not uploads()
 
 
 def test_memory_stays_flat_under_overload(server):

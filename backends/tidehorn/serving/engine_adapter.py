@@ -28,6 +28,9 @@ from tidehorn.tally import Tally
 PULSE, PULSED = 0.4, 128
 MOST_BYTES = 4 << 30  # of the inputs in the engine, which is three of the longest recordings
 REMEMBERED_STOPS = 1024
+# More than a full step makes and drops. With fewer they bring on full garbage collections, which outlast a step.
+# Collections are then rare, so no cycle of references may hold a request's inputs.
+STEP_OBJECTS = 10_000
 
 
 @dataclass(eq=False)
@@ -68,6 +71,7 @@ class EngineAdapter(Adapter):
         device = Device(f"cuda:{args['model_instance_device_id']}" if manifest.device == "cuda" else "cpu")
         self.start(Network(self.folder, device))
         gc.freeze()  # a full collection of all that loading made would pause decoding for a tenth of a second
+        gc.set_threshold(STEP_OBJECTS)
         self.calls: dict[bytes, Call] = {}
         self._held, self._draining = 0, False
         # When each id was last stopped. A stop can overtake its request while that is being preprocessed.
