@@ -31,7 +31,7 @@ from tidehorn.errors import TidehornError
 from tidehorn.executors.eager import Eager
 from tidehorn.network import Network
 from tidehorn.program import Block, Call, Spec
-from tidehorn.quantised import CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear
+from tidehorn.quantised import CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear, PlanInt8Linear
 from tidehorn.speech.engine import SpeechEngine
 from tidehorn_build import quantisation
 from tidehorn_build.server import serving
@@ -93,6 +93,16 @@ def test_text_families(tmp_path, narrow, name, options, error):
         assert text_logit_error(decoder, peer, prompts, 20) < error
 
 
+def test_the_int8_that_plans_get_gives_the_same_logits(tmp_path, narrow, monkeypatch):
+    """ONNX Runtime runs their ONNX here, and the GPU's cases above run the plans."""
+    monkeypatch.setitem(quantisation.PRODUCTS, "cpu", quantisation.PRODUCTS["tensorrt"])
+    peer = write_family("qwen2", tmp_path / "source")
+    network = Network(built(tmp_path / "source", tmp_path, device="cpu", quantize="int8", **LIMITS), Device("cpu"))
+    weight = peer.get_output_embeddings().weight.data
+    assert torch.equal(*(each.decode(*each.encode(weight, torch.float32)) for each in (PlanInt8Linear(), Int8Linear())))
+    assert text_logit_error(Decoder(network, []), round_weights(peer, network), PROMPTS[:1], 4) < 1e-3
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
 def test_each_format_builds_as_a_plan_with_q_and_dq_nodes(tmp_path, narrow, quantize):
     write_family("mamba2", tmp_path / "source")
@@ -102,6 +112,7 @@ def test_each_format_builds_as_a_plan_with_q_and_dq_nodes(tmp_path, narrow, quan
     nodes = {node.op_type for path in folder.glob("blocks/*.onnx") for node in onnx.load(path).graph.node}
     assert "DequantizeLinear" in nodes and ("QuantizeLinear" in nodes) == (quantize == "fp8")
     shown = tidehorn("inspect", "--repository", tmp_path).stdout
+    assert ("PlanInt8Linear" in shown) == (quantize != "fp8")  # INT4's head has 8 bits
     assert (
         f'quantize = "{quantize}"' in shown and f"{quantize.title()}Linear" in shown and "tensorrt for 1, 16" in shown
     )

@@ -67,6 +67,24 @@ class Int8Linear(Linear):
 
 
 @dataclass(frozen=True)
+class PlanInt8Linear(Int8Linear):
+    """The same codes with a column for each output, which TensorRT reads faster and the fused kernels cannot read."""
+
+    def encode(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        codes, scales = super().encode(weight, dtype)
+        return codes.T.contiguous(), scales
+
+    def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
+        return super().decode(codes.T, scales)
+
+    def exported(self, x: Tensor, codes: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
+        weight = _node("DequantizeLinear", codes, scales.to(x.dtype), like=x, shape=codes.shape, axis=1)
+        return add_bias(x.float() @ weight.float(), x, bias)
+
+    tuned = Int8Linear.plain
+
+
+@dataclass(frozen=True)
 class Int4Linear(Int8Linear):
     """Signed INT4 weights, two to a byte with the first in its low half, and a scale for each `GROUP` of a row."""
 

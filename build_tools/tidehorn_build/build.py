@@ -67,11 +67,12 @@ class _Model:
         tensors = ShardedTensors(self.checkpoint, sharding)
         layers = Layers(tensors, getattr(torch, self.dtype), self.limits.max_sequence_length)
         adapters = Adapters(self.adapters, layers, sharding)
+        target: quantisation.Target = "tensorrt" if recipe.executor == "tensorrt" else self.device
         steps: list[tuple[Rewrite, object]] = [  # in order, and whether each applies
             (partial(parallel.join_shards, sharding, layers), recipe.tp > 1),
             (partial(windows.narrow, recipe.attention_window, recipe.sink_tokens), any(recipe.attention_window)),
             (adapters, True),
-            (partial(quantisation.quantise, self.formats, self.device, layers), True),
+            (partial(quantisation.quantise, self.formats, target, layers), True),
             (partial(parallel.keep_stage, recipe.tp, recipe.pp, rank), recipe.ranks > 1),
         ]
         rewrites = [rewrite for rewrite, applies in steps if applies]

@@ -6,6 +6,7 @@ Every scale comes from the values that it scales, so there is nothing to calibra
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,10 +16,12 @@ from tidehorn.manifest import DeviceName, Formats
 from tidehorn.models.layers import Layers, Weight
 from tidehorn.operators import Linear, Neighbours, Record
 from tidehorn.program import Program
-from tidehorn.quantised import GROUP, CpuInt4Linear, CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear
+from tidehorn.quantised import GROUP, CpuInt4Linear, CpuInt8Linear, Fp8Linear, Int4Linear, Int8Linear, PlanInt8Linear
 
-PRODUCTS: dict[DeviceName, dict[str, Int8Linear]] = {
+Target = DeviceName | Literal["tensorrt"]  # the last is a GPU where every block runs as a plan
+PRODUCTS: dict[Target, dict[str, Int8Linear]] = {
     "cuda": {"int8": Int8Linear(), "int4": Int4Linear(), "fp8": Fp8Linear()},
+    "tensorrt": {"int8": PlanInt8Linear(), "int4": Int4Linear(), "fp8": Fp8Linear()},
     "cpu": {"int8": CpuInt8Linear(), "int4": CpuInt4Linear(), "fp8": Fp8Linear()},
 }
 NARROWEST = 256  # a smaller matrix saves no time, and in Mamba it is one that steers the scan
@@ -46,7 +49,7 @@ def _quantised(record: Record, product: Int8Linear, layers: Layers) -> Record:
 
 
 def quantise(
-    formats: Formats, device: DeviceName, layers: Layers, name: str, inputs: list[Tensor], records: list[Record]
+    formats: Formats, target: Target, layers: Layers, name: str, inputs: list[Tensor], records: list[Record]
 ) -> None:
     """Changes the records of the pass `name`."""
     settings = {"cache": formats.kv_cache, "state_dtype": formats.state_dtype}
@@ -62,7 +65,7 @@ def quantise(
     kind = "int8" if formats.quantize == "int4" and not name.startswith("decode") else formats.quantize
     for index in products[FP8_PRODUCTS] if kind == "fp8" and not name.startswith("encode") else products:
         if kind:
-            records[index] = _quantised(records[index], PRODUCTS[device][kind], layers)
+            records[index] = _quantised(records[index], PRODUCTS[target][kind], layers)
 
 
 def check_applied(formats: Formats, programs: list[Program]) -> None:
