@@ -68,7 +68,7 @@ class Int8Linear(Linear):
 
 @dataclass(frozen=True)
 class PlanInt8Linear(Int8Linear):
-    """The same codes with a column for each output, which TensorRT reads faster and the fused kernels cannot read."""
+    """The same codes with a column for each output, which speed up a plan's batches. The fused kernels need rows."""
 
     def encode(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         codes, scales = super().encode(weight, dtype)
